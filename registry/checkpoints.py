@@ -13,6 +13,7 @@ from kb import fast_sql, inventory
 from kb.idempotency import replayed, request_digest, reused
 from kb.locks import SHARES_HISTORY, lock_history
 from registry import attempts, copies, places, taint
+from registry.contents import contents_of
 from registry.file_lists import parse_files
 from registry.models.attempt import Attempt
 from registry.models.checkpoint import Checkpoint, Copy, Manifest, Tier
@@ -114,6 +115,7 @@ class _Registration:
             blocking_seconds=given.get("blocking_seconds"),
             metadata=given.get("metadata") or {},
             size_bytes=sum(file["size"] for file in files) if files else None,
+            contents=contents_of(files),
             file_count=len(files) or None,
             **owners,
         )

@@ -61,6 +61,9 @@ class Checkpoint(models.Model):
     tainted = models.BooleanField(default=False)
     pinned = models.BooleanField(default=False)
 
+    # The same for the same bytes under any name (see `registry.contents`). Empty until the
+    # digests are known, and kept after the files are gone.
+    contents = models.CharField(max_length=32, blank=True)
     format = models.CharField(max_length=40, blank=True)
     size_bytes = models.BigIntegerField(null=True)
     file_count = models.PositiveIntegerField(null=True)
@@ -77,6 +80,7 @@ class Checkpoint(models.Model):
             models.Index(fields=["status", "-saved_at"], name="checkpoint_by_status"),
             models.Index(fields=["-saved_at", "-step"], name="checkpoint_by_time"),
             models.Index(fields=["run", "-step"], name="checkpoint_by_step"),
+            models.Index(fields=["contents"], name="checkpoint_by_contents"),
             *(
                 models.Index(fields=["-saved_at", "-step"], condition=rare, name=name)
                 for name, rare in {

@@ -4,6 +4,7 @@ from django.db import transaction
 
 from kb.locks import lock_history
 from registry import copies, lineage
+from registry.contents import contents_of
 from registry.models.checkpoint import Checkpoint, Copy, DrillState, Manifest, Status
 from registry.status import lock_checkpoint, set_copy_status
 from registry.verification.criteria import (
@@ -80,6 +81,8 @@ def _record_reading(copy: Copy, checkpoint: Checkpoint, report: Report, criteria
             for file in sorted(report.files, key=lambda file: file.path)
         ]
         manifest.update(files=files)
+        checkpoint.contents = contents_of(files)
+        checkpoint.save(update_fields=["contents"])
         copies.retire_overwritten(copy, files, copies.at_same_place(copy))
     if sound and report.profile and not checkpoint.base_id:
         _compare_successors(checkpoint, report.profile)
