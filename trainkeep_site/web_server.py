@@ -15,7 +15,6 @@ from gunicorn.glogging import Logger
 from kb.options import option
 from trainkeep.errors import TrainkeepError
 from trainkeep_site.listening import CONNECTIONS
-from trainkeep_site.sqlite.precedence import Precedence
 
 
 def _count(name: str, default: int) -> int:
@@ -61,7 +60,6 @@ class WebServer(BaseApplication):
     def load(self) -> Any:
         from trainkeep_site.wsgi import application
 
-        Precedence.serves_requests = True
         # Import every view before forking: the first request is quick, and memory is shared.
         get_resolver().url_patterns  # noqa: B018
         connections.close_all()

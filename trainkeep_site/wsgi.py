@@ -1,9 +1,15 @@
+"""The application, for `trainkeep web` or any other WSGI server."""
+
 import os
 
 from django.core.wsgi import get_wsgi_application
 
 from trainkeep_site.http.bodies import limit_bodies
-from trainkeep_site.http.token_handler import shortcut_for_tokens
 
 os.environ.setdefault("DJANGO_SETTINGS_MODULE", "trainkeep_site.settings")
-application = limit_bodies(shortcut_for_tokens(get_wsgi_application()))
+application = limit_bodies(get_wsgi_application())
+
+# It imports models, so it has to come after Django is set up.
+from registry.telemetry.uptime import keep_uptime  # noqa: E402
+
+keep_uptime()

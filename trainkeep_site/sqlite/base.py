@@ -9,17 +9,11 @@ import threading
 from django.db import OperationalError
 from django.db.backends.sqlite3 import base
 
-from trainkeep_site.sqlite.precedence import Precedence
-
 _lines: dict[str, threading.Lock] = {}
 
 
 class DatabaseWrapper(base.DatabaseWrapper):
     _line: "threading.Lock | None" = None
-
-    @property
-    def _precedence(self) -> Precedence:
-        return Precedence(self.settings_dict["NAME"])
 
     def _start_transaction_under_autocommit(self) -> None:
         line = _lines.setdefault(str(self.settings_dict["NAME"]), threading.Lock())
@@ -27,7 +21,6 @@ class DatabaseWrapper(base.DatabaseWrapper):
             raise OperationalError("database is locked")
         self._line = line
         try:
-            self._precedence.enter()
             super()._start_transaction_under_autocommit()  # type: ignore[misc]
         except BaseException:
             self._leave_line()
@@ -53,5 +46,4 @@ class DatabaseWrapper(base.DatabaseWrapper):
     def _leave_line(self) -> None:
         line, self._line = self._line, None
         if line:
-            self._precedence.leave()
             line.release()

@@ -1,4 +1,4 @@
-"""The short way for registrations answers as the long way does."""
+"""Registrations through the whole WSGI stack, with its middleware."""
 
 import io
 import json
@@ -7,7 +7,6 @@ from types import SimpleNamespace
 from wsgiref.util import setup_testing_defaults
 
 import pytest
-from django.core.signals import request_started
 from django.core.wsgi import get_wsgi_application
 from django.db import connection
 
@@ -15,7 +14,6 @@ from registry.attempts import start_attempt
 from registry.models.checkpoint import Checkpoint
 from trainkeep_site.accounts.models import AuditEntry
 from trainkeep_site.accounts.tokens import create_token, revoke_token
-from trainkeep_site.http.token_handler import shortcut_for_tokens
 
 
 def token(role="trainer", **more):
@@ -24,9 +22,9 @@ def token(role="trainer", **more):
 
 @pytest.fixture
 def post(transactional_db, settings):
-    """Has registered step 1, the long way."""
+    """Has registered step 1."""
     settings.STORAGE_ROOTS, settings.ALLOWED_HOSTS = ["/store"], ["127.0.0.1"]
-    application = shortcut_for_tokens(get_wsgi_application())
+    application = get_wsgi_application()
     attempt, usual_secret = start_attempt("llm", nodes=["n1"])[0], token()[1]
 
     def send(step, secret=usual_secret, raw=None, environ=None, **fields):
@@ -41,27 +39,21 @@ def post(transactional_db, settings):
             "wsgi.input": io.BytesIO(body),
         } | (environ or {})
         setup_testing_defaults(request)
-        answer = SimpleNamespace(through_django=False)
-
-        def note_django(**details):
-            answer.through_django = True
+        answer = SimpleNamespace()
 
         def start_response(status, headers):
             answer.status, answer.headers = status, dict(headers)
 
-        request_started.connect(note_django)
         answer.body = b"".join(application(request, start_response))
-        request_started.disconnect(note_django)
         return answer
 
     send.first = send(1)
     return send
 
 
-def test_a_later_registration_skips_django_and_gets_the_same_answer(post):
+def test_a_repeated_registration_gets_the_same_answer(post):
     again, second = post(1), post(2)
 
-    assert post.first.through_django and not (again.through_django or second.through_django)
     assert (again.status, again.body) == ("200 OK", post.first.body)
     assert (second.status, second.headers) == ("201 Created", post.first.headers)
     assert json.loads(second.body)["id"] == str(Checkpoint.objects.get(step=2).id)
@@ -113,6 +105,14 @@ def test_the_rate_is_limited(post, settings):
     assert [post(step, secret).status[:3] for step in (2, 3, 4)] == ["201", "201", "429"]
 
 
+def test_a_refused_request_counts_once_against_the_rate_limit(post, settings):
+    settings.REQUESTS_PER_MINUTE, secret = 3, token()[1]
+
+    answers = [post(2, secret, uri="/etc").status[:3] for _ in range(4)]
+
+    assert answers == ["400", "400", "400", "429"]
+
+
 @pytest.mark.skipif(connection.vendor != "postgresql", reason="SQLite has no connection to lose")
 def test_a_connection_that_died_while_idle_is_replaced_unseen(post):
     with connection.Database.connect(**connection.get_connection_params()) as other:
@@ -122,4 +122,4 @@ def test_a_connection_that_died_while_idle_is_replaced_unseen(post):
 
     answer = post(2)
 
-    assert (answer.status, answer.through_django) == ("201 Created", False)
+    assert answer.status == "201 Created"
