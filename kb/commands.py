@@ -8,7 +8,7 @@ import subprocess
 import tempfile
 from collections.abc import Mapping
 
-from kb import options
+from kb import installation, options
 from trainkeep.diagnose import mask_secrets
 
 TIME_LIMIT_SECONDS = 60
@@ -19,6 +19,8 @@ _SERVER_SECRETS = ("TRAINKEEP_", "DATABASE_", "REDIS_", "AWS_", "PG", "POSTGRES_
 
 def run_configured(table: str, name: str, values: Mapping[str, str]) -> tuple[bool, str]:
     """Run `name` of a table, filling in {placeholders}. Returns its success and its output."""
+    if not installation.is_active():
+        return False, installation.INACTIVE
     try:
         arguments = _arguments(table, name, values)
     except options.BadOption as error:

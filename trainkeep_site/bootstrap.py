@@ -78,9 +78,12 @@ def pending_migrations() -> list[str]:
 def _migrate() -> None:
     from django.core.management import call_command
 
+    from kb.installation import remember_location
+
     with _migration_lock():
         if pending_migrations():
             call_command("migrate", interactive=False, verbosity=0, skip_checks=True)
+        remember_location()
 
 
 @contextmanager

@@ -13,7 +13,7 @@ from django.db import connection, transaction
 from django.db.models import F, Min
 from django.utils import timezone
 
-from kb import jobs
+from kb import installation, jobs
 from kb.models.job import Job
 from kb.models.notification import Channel
 from kb.options import config_path, option, unknown_keys
@@ -72,6 +72,15 @@ def _database() -> Found:
         kind = _file_system(Path(connection.settings_dict["NAME"]))
         if kind.startswith(_NETWORK_FILE_SYSTEMS):
             yield "warning", f"SQLite is not safe on {kind}: use a local disk or PostgreSQL"
+
+
+def _active() -> Found:
+    if pending_migrations():
+        yield "warning", "unknown until the database is up to date"
+    elif reason := installation.why_inactive():
+        yield "warning", f"{reason} {installation.WHAT_IS_OFF} To do so, run `trainkeep activate`."
+    else:
+        yield "ok", "retention, notifications, commands and recipes are allowed"
 
 
 def _mail() -> Found:
@@ -172,6 +181,7 @@ def _minutes(span: timedelta) -> str:
 CHECKS: dict[str, Callable[[], Found]] = {
     "config": _config,
     "database": _database,
+    "active": _active,
     "mail": _mail,
     "broker": _broker,
     "workers": _workers,

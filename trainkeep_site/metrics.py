@@ -13,7 +13,7 @@ from prometheus_client.core import GaugeMetricFamily
 from prometheus_client.registry import Collector
 from rest_framework.request import Request
 
-from kb import jobs
+from kb import installation, jobs
 from kb.api._downloads import Download
 from kb.api.base import ApiView
 from kb.models.fleet import Fleet, Node
@@ -29,6 +29,7 @@ _RECENT = timedelta(days=7)
 
 # Name, less its prefix: its labels and its meaning.
 GAUGES = {
+    "active": ([], "0 while a restored or copied installation waits to be activated."),
     "fleet_ettr_ratio": (["fleet"], "Effective training time ratio over the whole history."),
     "fleet_recent_ettr_ratio": (["fleet", "days"], "The same over the last days."),
     "fleet_node_mtbf_seconds": (["fleet"], "Mean time between failures of one node."),
@@ -66,6 +67,7 @@ class _Stored(Collector):
             for name, (labels, meaning) in GAUGES.items()
         }
         now = timezone.now()
+        families["active"].add_metric([], installation.is_active())
         for name, labels, value in (*_fleets(), *_runs(now), *_queues(now)):
             if value is not None:
                 families[name].add_metric(labels, value)

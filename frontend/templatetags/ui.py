@@ -22,6 +22,7 @@ from frontend.glossary import GLOSSARY
 from frontend.tones import SHAPES, tone_of
 from kb.budgets import TIMES, phases
 from kb.incidents.rules import WINDOW
+from kb.installation import WHAT_IS_OFF, why_inactive
 from kb.models.fleet import Fleet
 from kb.models.incident import Incident
 from registry.models.checkpoint import Checkpoint, DrillState
@@ -197,6 +198,12 @@ def term(text: str, key: str = "") -> SafeString:
     return format_html(
         '<button type="button" class="term" title="{}">{}</button>', explanation, text
     )
+
+
+@register.simple_tag
+def inactive_notice() -> str:
+    reason = why_inactive()
+    return f"{reason} {WHAT_IS_OFF}" if reason else ""
 
 
 @register.simple_tag

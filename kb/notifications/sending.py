@@ -16,6 +16,7 @@ from django.conf import settings
 from django.core.mail import EmailMessage
 from django.core.mail.backends.smtp import EmailBackend
 
+from kb import installation
 from kb.models.notification import Channel, Notification
 from kb.options import BadOption, option
 
@@ -40,6 +41,8 @@ class _NoRedirects(urllib.request.HTTPRedirectHandler):
 
 
 def send(notification: Notification, channel: Channel) -> None:
+    if not installation.is_active():
+        raise NotSent(installation.INACTIVE, final=True)
     link = settings.PUBLIC_URL.rstrip("/") + notification.path
     if channel.kind == Channel.Kind.EMAIL:
         _send_email(notification, channel, link)

@@ -6,6 +6,7 @@ from itertools import pairwise
 
 from django.utils import timezone
 
+from kb import installation
 from kb.errors import Conflict
 from kb.idempotency import create_once, request_digest
 from kb.models.run import Run
@@ -17,7 +18,7 @@ from trainkeep.drill.mode import MINIMUM_STEPS
 
 MOST_DRILLS = 32
 # Reasons that lie in the recipe or the worker, and would spoil every other drill too.
-_HOPELESS = ("recipe", "out_of_memory", "disk_full", "nondeterministic")
+_HOPELESS = ("recipe", "out_of_memory", "disk_full", "nondeterministic", "inactive")
 
 
 def start_bisection(
@@ -26,6 +27,7 @@ def start_bisection(
     digest = request_digest({"run": run.name, "recipe": recipe})
 
     def create() -> Bisection:
+        installation.require_active()
         bisection = Bisection.objects.create(
             id=id or uuid.uuid4(),
             request_digest=digest,

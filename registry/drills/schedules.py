@@ -10,6 +10,7 @@ from django.db import transaction
 from django.db.models import Exists, OuterRef, Q, QuerySet
 from django.utils import timezone
 
+from kb import installation
 from kb.locks import lock_history
 from kb.models.job import Worker
 from kb.models.run import Run
@@ -75,6 +76,8 @@ def note_drilled(run: Run) -> None:
 
 def start_due_drills() -> None:
     """However many periods were missed, each is made up once, and the next counts from now."""
+    if not installation.is_active():
+        return
     unscheduled = Run.objects.filter(drill_schedule=None, demo=False, game_day=False)
     DrillSchedule.objects.bulk_create(map(_default, unscheduled), ignore_conflicts=True)
     now = timezone.now()

@@ -5,6 +5,7 @@ from typing import Any
 
 from django.core.exceptions import ValidationError
 
+from kb import installation
 from kb.errors import Conflict
 from kb.idempotency import create_once, request_digest
 from kb.locks import lock_history
@@ -36,6 +37,8 @@ def start_drill(
     digest = request_digest({"of": checkpoint.id, "kind": kind, "recipe": recipe, "inject": inject})
 
     def create() -> Drill:
+        if kind != Drill.Kind.LOAD:
+            installation.require_active()
         needs_recipe = bool(recipe) or kind != Drill.Kind.LOAD
         chosen = choose_recipe(checkpoint.run, recipe) if needs_recipe else ""
         worker = (inject or {}).get("worker")

@@ -10,6 +10,7 @@ from typing import Any
 from django.db.models import Q, QuerySet
 from django.utils import timezone
 
+from kb import installation
 from kb.batches import batched
 from kb.idempotency import request_digest
 from kb.models.incident import Incident
@@ -46,6 +47,8 @@ def plan(run: Run) -> Plan:
         reasons = dict.fromkeys(checkpoints, f"fewer than {MIN_KEPT} safe checkpoints")
     else:
         reasons = _in_doubt(run, checkpoints, usable) | _spaced(usable, policy)
+    if not installation.is_active():
+        reasons = dict.fromkeys(checkpoints, "this installation is not activated") | reasons
     reasons |= _in_use(run, checkpoints)
     _keep_bases(checkpoints, reasons)
 

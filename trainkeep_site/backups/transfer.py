@@ -15,6 +15,7 @@ from django.utils import timezone
 
 from kb.models.fleet import Fleet
 from kb.models.incident import Incident
+from kb.models.installation import Installation
 from kb.models.run import Run
 from kb.options import config_path
 from trainkeep._version import __version__
@@ -53,6 +54,8 @@ def restore(source: Path, *, replace: bool, actor: str) -> dict[str, Any]:
         manifest = archive.unpack(source, scratch)
         _migrate(scratch)
         with sqlite_file(scratch / DATABASE) as stored:
+            # Marked before loading, so that a live worker never sees these records as active.
+            Installation.objects.using(stored.alias).update(restored_at=timezone.now())
             records = replace_records(stored, connections["default"])
         config = _restore_config(scratch / archive.CONFIG)
     audit.record(actor, "restore", str(source), created_at=manifest["created_at"])

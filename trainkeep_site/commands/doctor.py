@@ -7,7 +7,10 @@ import json
 from trainkeep.errors import TrainkeepError
 from trainkeep_site import bootstrap
 
-_USUAL = ("config", "database", "mail", "broker", "workers", "beat", "storage", "disk", "devices")
+_USUAL = (
+    *("config", "database", "active", "mail", "broker"),
+    *("workers", "beat", "storage", "disk", "devices"),
+)
 
 
 def configure(parser: argparse.ArgumentParser) -> None:

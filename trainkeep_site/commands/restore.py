@@ -16,6 +16,7 @@ def run(args: argparse.Namespace) -> int:
     bootstrap.start_django(args)
     from django.conf import settings
 
+    from kb.installation import WHAT_IS_OFF
     from kb.options import config_path
     from trainkeep_site.backups.transfer import restore
 
@@ -25,4 +26,6 @@ def run(args: argparse.Namespace) -> int:
         print(f"Its configuration is in {done['config']}. To use it, move it to {config_path()}.")
     if lacking := [r for r in done.get("storage_roots", ()) if r not in settings.STORAGE_ROOTS]:
         print(f"It had storage roots that are not set here: {', '.join(lacking)}")
+    print(f"The installation is inactive. {WHAT_IS_OFF}")
+    print("Once the original is stopped for good, run `trainkeep activate`.")
     return 0

@@ -10,6 +10,7 @@ from typing import Any
 from django.db import transaction
 from django.utils import timezone
 
+from kb import installation
 from kb.jobs import Lease, Retry
 from kb.locks import lock_history
 from kb.options import BadOption
@@ -113,6 +114,8 @@ class _Conductor:
         return Verdict(found["status"], found["code"], found["summary"], details=found["details"])
 
     def _replay(self) -> Verdict | Slot:
+        if not installation.is_active():
+            raise Obstacle("inactive", f"The recipe was not run. {installation.INACTIVE}")
         recipe = load_recipes().get(self.drill.recipe)
         if recipe is None:
             raise Obstacle("recipe", f"{self.worker} no longer has the recipe {self.drill.recipe}.")

@@ -31,7 +31,8 @@ _PATIENCE_SECONDS = 30
 class Scratch:
     def __init__(self, path: Path) -> None:
         self.path = path
-        self.job_name = f"trainkeep-{path.name}"
+        # By the whole path: a copied data directory must not cancel the original's Slurm job.
+        self.job_name = f"trainkeep-drill-{hashlib.sha256(os.fsencode(path)).hexdigest()[:16]}"
         self.mark = {_MARK: str(path)}
         self._slurm_note = path / "slurm"
 

@@ -1,0 +1,13 @@
+from django.http import HttpRequest
+from django.urls import path
+
+from frontend.pages import actor, button
+from trainkeep_site.backups.activation import activate
+
+
+@button("admin")
+def activate_installation(request: HttpRequest) -> str:
+    return str(activate(actor=actor(request)))
+
+
+urlpatterns = [path("installation/activate/", activate_installation, name="activate")]
