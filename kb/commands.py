@@ -7,9 +7,11 @@ import signal
 import subprocess
 import tempfile
 from collections.abc import Mapping
+from typing import Literal
 
-from kb import installation, options
+from kb import installation
 from trainkeep.diagnose import mask_secrets
+from trainkeep_site.core.config import ConfigError, config
 
 TIME_LIMIT_SECONDS = 60
 _OUTPUT_BYTES = 4_000
@@ -17,13 +19,15 @@ _PLACEHOLDER = re.compile(r"\{(\w+)\}")
 _SERVER_SECRETS = ("TRAINKEEP_", "DATABASE_", "REDIS_", "AWS_", "PG", "POSTGRES_")
 
 
-def run_configured(table: str, name: str, values: Mapping[str, str]) -> tuple[bool, str]:
+def run_configured(
+    table: Literal["node_commands", "game_day"], name: str, values: Mapping[str, str]
+) -> tuple[bool, str]:
     """Run `name` of a table, filling in {placeholders}. Returns its success and its output."""
     if not installation.is_active():
         return False, installation.INACTIVE
     try:
         arguments = _arguments(table, name, values)
-    except options.BadOption as error:
+    except ConfigError as error:
         return False, str(error)
     environment = {
         key: value for key, value in os.environ.items() if not key.startswith(_SERVER_SECRETS)
@@ -52,13 +56,13 @@ def run_configured(table: str, name: str, values: Mapping[str, str]) -> tuple[bo
 
 
 def _arguments(table: str, name: str, values: Mapping[str, str]) -> list[str]:
-    template = options.table(table).get(name)
+    template = getattr(config(), table).get(name)
     try:
         words = shlex.split(template) if isinstance(template, str) else template
     except ValueError as error:
-        raise options.BadOption(f"{table}.{name}: {error}.") from error
+        raise ConfigError(f"{table}.{name}: {error}.") from error
     if not (isinstance(words, list) and words and all(isinstance(word, str) for word in words)):
-        raise options.BadOption(f"{table}.{name} must be a command, or a list of its words.")
+        raise ConfigError(f"{table}.{name} must be a command, or a list of its words.")
     plain = {key: _plain(value) for key, value in values.items()}
     # Filled in after splitting, so that a value stays within its one argument.
     return [_PLACEHOLDER.sub(lambda found: plain.get(found[1], found[0]), word) for word in words]

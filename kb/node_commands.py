@@ -1,13 +1,14 @@
 """The operator's own commands, such as `scontrol`, that run when a node changes state."""
 
-from kb import jobs, options
+from kb import jobs
 from kb.commands import run_configured
 from kb.models.fleet import Fleet, Node, NodeEvent
+from trainkeep_site.core.config import config
 
 
 def record_events(events: list[NodeEvent]) -> None:
     """Store changes of state, and queue the commands that are configured for them."""
-    configured = options.table("node_commands") if events else {}
+    configured = config().node_commands if events else {}
     if configured:
         demo_fleets = set(Fleet.objects.filter(demo=True).values_list("id", flat=True))
         for event in events:

@@ -43,8 +43,11 @@ def start_django(args: argparse.Namespace, *, create: bool = True, migrate: bool
     import django
     from django.db import DatabaseError
 
+    from trainkeep_site.core.config import config
+
     django.setup()
     if migrate:
+        config()  # A mistake in trainkeep.toml stops the command here, before it changes anything.
         try:
             _migrate()
         except DatabaseError as error:

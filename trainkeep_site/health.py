@@ -16,10 +16,10 @@ from django.utils import timezone
 from kb import installation, jobs
 from kb.models.job import Job
 from kb.models.notification import Channel
-from kb.options import config_path, option, unknown_keys
 from trainkeep import storage
 from trainkeep._version import __version__
 from trainkeep_site.bootstrap import pending_migrations
+from trainkeep_site.core.config import config, config_path, unknown_keys
 from trainkeep_site.torch_probe import probe_torch
 from workers.drills.recipes import load_recipes
 from workers.runtime.handlers import handlers
@@ -84,7 +84,7 @@ def _active() -> Found:
 
 
 def _mail() -> Found:
-    if host := option("TRAINKEEP_SMTP_HOST", ""):
+    if host := config().smtp_host:
         yield "ok", f"goes through {host}"
     elif Channel.objects.filter(kind=Channel.Kind.EMAIL, enabled=True).exists():
         yield "warning", "a channel sends e-mail, so workers need TRAINKEEP_SMTP_HOST"

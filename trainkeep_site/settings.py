@@ -3,14 +3,23 @@
 from urllib.parse import urlsplit
 
 from trainkeep._version import __version__
-from trainkeep_site import data_dir, environment
+from trainkeep_site import data_dir
+from trainkeep_site.accounts.oidc_settings import oidc_settings
+from trainkeep_site.core.config import environment
+from trainkeep_site.core.database import connection_settings
+
+_env = environment()
 
 DATA_DIR = data_dir.prepare(data_dir.locate())
-SECRET_KEY = environment.text("TRAINKEEP_SECRET_KEY") or data_dir.secret_key(DATA_DIR)
-DATABASES = {"default": environment.database(DATA_DIR)}
-REDIS_URL = environment.url("REDIS_URL", ("redis", "rediss"))
-STORAGE_ROOTS = data_dir.storage_roots(DATA_DIR, environment.storage_roots())
-PUBLIC_URL = environment.url("TRAINKEEP_PUBLIC_URL", ("http", "https"), "http://127.0.0.1:8000")
+SECRET_KEY = _env.secret_key or data_dir.secret_key(DATA_DIR)
+DATABASES = {
+    "default": connection_settings(
+        _env.database_url, sqlite_file=DATA_DIR / data_dir.DATABASE, sqlite_sync=_env.sqlite_sync
+    )
+}
+REDIS_URL = _env.redis_url
+STORAGE_ROOTS = data_dir.storage_roots(DATA_DIR, _env.storage_roots)
+PUBLIC_URL = _env.public_url
 
 INSTALLED_APPS = [
     "django.contrib.auth",
@@ -68,7 +77,7 @@ WHITENOISE_USE_FINDERS = True
 
 DATA_UPLOAD_MAX_MEMORY_SIZE = 32 * 2**20
 MAX_UPLOAD_SIZE = 256 * 2**20
-REQUESTS_PER_MINUTE = environment.count("TRAINKEEP_REQUESTS_PER_MINUTE", 60_000)
+REQUESTS_PER_MINUTE = _env.requests_per_minute
 
 AUTH_USER_MODEL = "accounts.User"
 AUTH_PASSWORD_VALIDATORS = [
@@ -80,10 +89,10 @@ LOGIN_REDIRECT_URL = "/"
 # Cookies ignore ports: Django's default names would clash with other sites on the same host.
 SESSION_COOKIE_NAME = "trainkeep_session"
 CSRF_COOKIE_NAME = "trainkeep_csrf"
-OIDC = environment.oidc()
+OIDC = oidc_settings(_env)
 
 # Trainers reach the service by many names, and no link that leaves it is built from Host.
-ALLOWED_HOSTS = environment.items("TRAINKEEP_ALLOWED_HOSTS") or ["*"]
+ALLOWED_HOSTS = _env.allowed_hosts or ["*"]
 _public = urlsplit(PUBLIC_URL)
 CSRF_TRUSTED_ORIGINS = [f"{_public.scheme}://{_public.netloc}"]
 # The service speaks plain HTTP, so an https address means that a proxy stands before it.
@@ -131,14 +140,12 @@ LOGGING = {
     "handlers": {
         "stderr": {
             "class": "logging.StreamHandler",
-            "formatter": environment.choice("TRAINKEEP_LOG_FORMAT", ("text", "json")),
+            "formatter": _env.log_format,
         }
     },
     "root": {
         "handlers": ["stderr"],
-        "level": environment.choice(
-            "TRAINKEEP_LOG_LEVEL", ("warning", "error", "info", "debug")
-        ).upper(),
+        "level": _env.log_level.upper(),
     },
     "loggers": {
         "django": {"handlers": [], "level": "NOTSET"},

@@ -12,16 +12,8 @@ from django.urls import get_resolver
 from gunicorn.app.base import BaseApplication
 from gunicorn.glogging import Logger
 
-from kb.options import option
-from trainkeep.errors import TrainkeepError
+from trainkeep_site.core.config import config
 from trainkeep_site.listening import CONNECTIONS
-
-
-def _count(name: str, default: int) -> int:
-    count = option(name, default)
-    if count < 1:
-        raise TrainkeepError(f"{name} must be at least 1")
-    return count
 
 
 class _Log(Logger):
@@ -40,8 +32,8 @@ class WebServer(BaseApplication):
         options = {
             "bind": self._bind,
             "worker_class": "trainkeep_site.web_worker.WebWorker",
-            "workers": _count("TRAINKEEP_WEB_WORKERS", 1),
-            "threads": _count("TRAINKEEP_WEB_THREADS", 8),
+            "workers": config().web_workers,
+            "threads": config().web_threads,
             "backlog": CONNECTIONS,
             "worker_connections": min(CONNECTIONS, _raise_open_file_limit() - 128),
             "keepalive": 75,  # Longer than proxies keep theirs, so that they close first.

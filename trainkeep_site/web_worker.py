@@ -9,7 +9,7 @@ from django.conf import settings
 from gunicorn import util
 from gunicorn.workers.gthread import ThreadWorker
 
-from kb.options import option
+from trainkeep_site.core.config import config
 
 _LINGER_SECONDS = 5
 _CLOSERS = 16
@@ -18,7 +18,7 @@ _CLOSERS = 16
 class WebWorker(ThreadWorker):
     def run(self) -> None:
         # A node that loses power closes nothing, and would keep its thread for ever.
-        patience = struct.pack("ll", option("TRAINKEEP_WEB_SILENCE_SECONDS", 30), 0)
+        patience = struct.pack("ll", config().web_silence_seconds, 0)
         for listener in self.sockets:  # Accepted sockets inherit these.
             listener.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, patience)
             listener.setsockopt(socket.SOL_SOCKET, socket.SO_SNDTIMEO, patience)

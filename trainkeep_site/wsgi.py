@@ -4,10 +4,12 @@ import os
 
 from django.core.wsgi import get_wsgi_application
 
+from trainkeep_site.core.config import config
 from trainkeep_site.http.bodies import limit_bodies
 
 os.environ.setdefault("DJANGO_SETTINGS_MODULE", "trainkeep_site.settings")
 application = limit_bodies(get_wsgi_application())
+config()  # A mistake in trainkeep.toml stops the server from starting.
 
 # It imports models, so it has to come after Django is set up.
 from registry.telemetry.uptime import keep_uptime  # noqa: E402

@@ -18,7 +18,7 @@ from django.core.mail.backends.smtp import EmailBackend
 
 from kb import installation
 from kb.models.notification import Channel, Notification
-from kb.options import BadOption, option
+from trainkeep_site.core.config import ConfigError, config
 
 SECRET_PREFIX = "whsec_"
 PAYLOAD_VERSION = 1
@@ -107,7 +107,7 @@ def _send_email(notification: Notification, channel: Channel, link: str) -> None
         EmailMessage(
             subject=f"[trainkeep] {' '.join(notification.title.split())[:200]}",
             body=f"{notification.text}\n\n{link}".strip(),
-            from_email=option("TRAINKEEP_SMTP_FROM", "trainkeep@localhost"),
+            from_email=config().smtp_from,
             to=channel.target.split(", "),
             # The same on every try, so that mail clients show a repeat once.
             headers={"Message-ID": f"<{notification.id}@trainkeep>"},
@@ -119,23 +119,21 @@ def _send_email(notification: Notification, channel: Channel, link: str) -> None
     except smtplib.SMTPRecipientsRefused as error:
         final = all(code >= 500 for code, _ in error.recipients.values())
         raise NotSent("The mail server refused every address.", final=final) from error
-    except (OSError, ValueError, BadOption) as error:
+    except (OSError, ValueError, ConfigError) as error:
         raise NotSent(f"Cannot send mail: {error}") from error
 
 
 def _mail_server() -> EmailBackend:
-    host = option("TRAINKEEP_SMTP_HOST", "")
-    security = option("TRAINKEEP_SMTP_SECURITY", "starttls")
+    host = config().smtp_host
+    security = config().smtp_security
     ports = {"starttls": 587, "tls": 465, "none": 25}
     if not host:
-        raise BadOption("TRAINKEEP_SMTP_HOST is not set.")
-    if security not in ports:
-        raise BadOption(f"TRAINKEEP_SMTP_SECURITY must be one of: {', '.join(ports)}.")
+        raise ConfigError("TRAINKEEP_SMTP_HOST is not set.")
     return EmailBackend(
         host=host,
-        port=option("TRAINKEEP_SMTP_PORT", ports[security]),
-        username=option("TRAINKEEP_SMTP_USER", ""),
-        password=option("TRAINKEEP_SMTP_PASSWORD", ""),
+        port=config().smtp_port or ports[security],
+        username=config().smtp_user,
+        password=config().smtp_password,
         use_tls=security == "starttls",
         use_ssl=security == "tls",
         timeout=TIMEOUT_SECONDS,

@@ -6,11 +6,11 @@ from datetime import tzinfo
 from django.core.exceptions import ValidationError
 
 from kb.models.signature import UserSignature
-from kb.options import option
 from kb.signatures.patterns import sentence
 from trainkeep.diagnose import Diagnosis, LogError, Signature, diagnose_logs
 from trainkeep.diagnose.reading import Source
 from trainkeep.times import TimeError
+from trainkeep_site.core.config import config
 
 MAX_LOG_BYTES = 2**30
 
@@ -24,7 +24,7 @@ def diagnose_uploads(
     logs: Iterable[tuple[str | None, Source]], zone: str | tzinfo | None = None
 ) -> Diagnosis:
     """Diagnose the logs of one job together, each given as its name and its content."""
-    zone = zone or option("TRAINKEEP_LOG_ZONE", "UTC")
+    zone = zone or config().log_zone
     try:
         return diagnose_logs(logs, enabled_signatures(), zone=zone, limit=MAX_LOG_BYTES)
     except LogError as error:

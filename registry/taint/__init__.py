@@ -10,7 +10,6 @@ from kb.errors import Conflict
 from kb.locks import lock_history
 from kb.models.incident import Incident, IncidentNode
 from kb.models.run import Run
-from kb.options import option
 from registry.models.attempt import Attempt, AttemptNode
 from registry.models.checkpoint import Checkpoint
 from registry.models.policy import RunEvent
@@ -19,6 +18,7 @@ from registry.signals import safety_changed, taint_waiting
 from registry.taint.spread import Reach, spread
 from registry.taint.windows import find_faulty_attempt, moment_of_fault, suspect_windows
 from trainkeep.causes import TAINTING_CAUSES
+from trainkeep_site.core.config import config
 
 _RAISED_BY_WORKERS = (Incident.Source.DRILL, Incident.Source.DOUBLE_RUN, Incident.Source.SELFCHECK)
 Approval = TaintScope.Approval
@@ -129,7 +129,7 @@ def _needs_confirmation(incident: Incident, scope: TaintScope) -> bool:
     if incident.source not in _RAISED_BY_WORKERS:
         return False
     own = {incident.run.name} if incident.run else set()
-    too_far = scope.rollback_hours > option("TRAINKEEP_TAINT_CONFIRM_HOURS", 6.0)
+    too_far = scope.rollback_hours > config().taint_confirm_hours
     return too_far or bool(set(scope.runs) - own)
 
 

@@ -10,7 +10,6 @@ from django.utils import timezone
 
 from kb import jobs
 from kb.idempotency import create_once, request_digest
-from kb.options import option
 from registry.models.attempt import Attempt
 from registry.models.telemetry import StepTimes, TelemetryBatch
 from registry.telemetry import drags, heartbeats
@@ -18,6 +17,7 @@ from registry.telemetry.episodes import Episodes
 from registry.telemetry.rounds import Rounds
 from registry.telemetry.summary import Summary
 from trainkeep.reliability.stragglers import SLOW_RATIO
+from trainkeep_site.core.config import config
 
 KEEP = timedelta(days=1)
 _WORKING_VERSION = 1
@@ -68,7 +68,7 @@ def roll_up(attempt: Attempt, writing: Callable[[], AbstractContextManager[None]
     rounds = Rounds(**working.get("rounds", {}))
     episodes = Episodes(**working.get("episodes", {}))
     summary = Summary(times.series, **working.get("summary", {}))
-    slow_ratio = option("TRAINKEEP_SLOW_RANK_RATIO", SLOW_RATIO)
+    slow_ratio = config().slow_rank_ratio or SLOW_RATIO
     while batches := list(waiting.order_by("sent_at", "received_at")[:_BATCHES_AT_ONCE]):
         for batch in batches:
             for closed in rounds.add(batch.ranks, batch.sent_at.timestamp(), attempt.world_size):

@@ -12,18 +12,13 @@ from kb.incidents.timeline import is_untouched
 from kb.locks import lock_history
 from kb.models.incident import Incident
 from kb.names import SYSTEM_ACTOR
-from kb.options import option
 from registry.models.attempt import Attempt
 from registry.models.telemetry import Heartbeat, Uptime
+from trainkeep_site.core.config import config
 
 # Left of the budget for the watch's period, the uptime's tick and a busy worker.
 _MARGIN_SECONDS = 20
 _STEPS_OF_PATIENCE = 3
-_LONG_PHASES = {
-    Heartbeat.Phase.STARTUP: ("TRAINKEEP_STARTUP_DEADLINE_SECONDS", 1_800.0),
-    Heartbeat.Phase.SAVING: ("TRAINKEEP_SAVING_DEADLINE_SECONDS", 1_200.0),
-    Heartbeat.Phase.EVALUATING: ("TRAINKEEP_EVALUATING_DEADLINE_SECONDS", 3_600.0),
-}
 
 
 def hear(
@@ -89,8 +84,13 @@ def _budget(beat: Heartbeat) -> float:
 
 def _deadline(beat: Heartbeat, budget: float) -> float:
     training = max(budget - _MARGIN_SECONDS, budget / 2, _STEPS_OF_PATIENCE * beat.step_seconds)
-    long_phase = _LONG_PHASES.get(Heartbeat.Phase(beat.phase))
-    return max(training, option(*long_phase)) if long_phase else training
+    settings = config()
+    long_phases: dict[str, float] = {
+        Heartbeat.Phase.STARTUP: settings.startup_deadline_seconds,
+        Heartbeat.Phase.SAVING: settings.saving_deadline_seconds,
+        Heartbeat.Phase.EVALUATING: settings.evaluating_deadline_seconds,
+    }
+    return max(training, long_phases.get(beat.phase, 0))
 
 
 def _in_time(beat: Heartbeat, sign_of_life: datetime) -> bool:

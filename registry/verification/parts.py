@@ -3,18 +3,18 @@
 from collections.abc import Sequence
 
 from kb import jobs
-from kb.options import option
 from registry.models.checkpoint import Copy
 from registry.models.verification import ScanPart
 from trainkeep.manifest import FileRecord
 from trainkeep.storage import FileInfo
+from trainkeep_site.core.config import config
 
 File = FileInfo | FileRecord
 
 
 def shares(files: Sequence[File]) -> list[list[File]]:
     """The files in groups, each closed once it has reached the size of a part."""
-    part_bytes = option("TRAINKEEP_VERIFY_PART_BYTES", 8 * 2**30)
+    part_bytes = config().verify_part_bytes
     groups: list[list[File]] = []
     filled = part_bytes
     for file in files:

@@ -7,10 +7,10 @@ from django.utils import timezone
 
 from kb import jobs
 from kb.models.job import Job
-from kb.options import option
 from registry.models.checkpoint import Status
 from registry.models.verification import ScrubBudget
 from registry.verification.queue import SCRUB_PRIORITY, queue_verification, readable_copies
+from trainkeep_site.core.config import config
 
 _AT_ONCE = 100
 
@@ -21,7 +21,7 @@ def scrub(period: timedelta) -> int:
 
     Each copy is paid for in time, so one that is larger than a day's budget still has its turn.
     """
-    bytes_per_day = option("TRAINKEEP_SCRUB_BYTES_PER_DAY", 2**40)
+    bytes_per_day = config().scrub_bytes_per_day
     if bytes_per_day <= 0:
         return 0
     now = timezone.now()
@@ -31,7 +31,7 @@ def scrub(period: timedelta) -> int:
     budget.spent_until = max(budget.spent_until, now - period)
     waiting = Job.objects.filter(kind="verify", state__in=jobs.UNFINISHED, priority=SCRUB_PRIORITY)
     waiting_keys = list(waiting.values_list("key", flat=True))
-    rested = now - timedelta(hours=option("TRAINKEEP_SCRUB_REST_HOURS", 24.0))
+    rested = now - timedelta(hours=config().scrub_rest_hours)
     stalest = (
         readable_copies()
         .filter(status=Status.VERIFIED, checked_at__lte=rested)

@@ -10,8 +10,8 @@ import types
 import psutil
 import pytest
 
-from kb.options import BadOption
 from tests.drills import lab
+from trainkeep_site.core.config import ConfigError
 from workers.drills.recipes import load_recipes
 
 # As Slurm's own tools behave: srun waits for its turn, and the job is known by its name.
@@ -158,6 +158,6 @@ def test_a_long_log_keeps_its_ends_and_loses_its_secrets(bench, checkpoint):
 def test_a_wrong_recipe_is_refused_by_name(tmp_path, monkeypatch, table, problem):
     (tmp_path / "config").write_text(f"[recipes.llama]\n{table}")
     monkeypatch.setenv("TRAINKEEP_CONFIG", str(tmp_path / "config"))
-    with pytest.raises(BadOption, match="recipe 'llama'") as refused:
+    with pytest.raises(ConfigError, match="recipe 'llama'") as refused:
         load_recipes()
     assert problem in str(refused.value)

@@ -5,8 +5,9 @@ from django.test import Client
 
 from tests.platform.oidc_provider import Provider, new_key
 from tests.support.waiting import free_port
-from trainkeep_site import environment
 from trainkeep_site.accounts.models import AuditEntry, User
+from trainkeep_site.accounts.oidc_settings import oidc_settings
+from trainkeep_site.core.config import environment
 
 
 @pytest.fixture(scope="module")
@@ -24,7 +25,7 @@ def sign_in(db, provider, settings, monkeypatch):
     monkeypatch.setenv("TRAINKEEP_OIDC_CLIENT_SECRET", "s")
     monkeypatch.setenv("TRAINKEEP_OIDC_ONCALL_GROUPS", "sre, infra")
     monkeypatch.setenv("TRAINKEEP_OIDC_VIEWER_GROUPS", "staff")
-    settings.OIDC = environment.oidc()
+    settings.OIDC = oidc_settings(environment())
 
     def go(onward="", **claims):
         client = Client()

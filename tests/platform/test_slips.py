@@ -45,7 +45,7 @@ def test_doctor_names_a_misspelt_setting_and_mail_that_cannot_be_sent(db, monkey
     found = [(each.state, each.message) for each in examine(["config", "mail"])]
 
     assert found[1:] == [
-        ("failed", "`web_worker` is no setting of the file; did you mean `web_workers`?"),
+        ("failed", "`web_worker` is not a setting; did you mean `web_workers`?"),
         ("warning", "a channel sends e-mail, so workers need TRAINKEEP_SMTP_HOST"),
     ]
 

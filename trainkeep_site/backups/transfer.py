@@ -17,7 +17,6 @@ from kb.models.fleet import Fleet
 from kb.models.incident import Incident
 from kb.models.installation import Installation
 from kb.models.run import Run
-from kb.options import config_path
 from trainkeep._version import __version__
 from trainkeep.errors import TrainkeepError
 from trainkeep_site.accounts import audit
@@ -25,6 +24,7 @@ from trainkeep_site.accounts.models import Token, User
 from trainkeep_site.backups import archive
 from trainkeep_site.backups.tables import replace_records, sqlite_file
 from trainkeep_site.bootstrap import pending_migrations
+from trainkeep_site.core.config import config_path
 from trainkeep_site.data_dir import DATABASE
 from trainkeep_site.supervisor import TRAINKEEP
 

@@ -17,8 +17,8 @@ def run(args: argparse.Namespace) -> int:
     from django.conf import settings
 
     from kb.installation import WHAT_IS_OFF
-    from kb.options import config_path
     from trainkeep_site.backups.transfer import restore
+    from trainkeep_site.core.config import config_path
 
     done = restore(args.file, replace=args.replace, actor=terminal.actor())
     print(f"Restored {done['records']:,} records, as they were at {done['created_at'][:19]}Z.")

@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import IO
 
 from trainkeep.errors import TrainkeepError
-from trainkeep_site import bootstrap, data_dir, environment, listening
+from trainkeep_site import bootstrap, data_dir, listening
 from trainkeep_site.supervisor import Child, Supervisor, end_with_supervisor
 
 
@@ -32,15 +32,17 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
+    from trainkeep_site.core.config import environment
+
     end_with_supervisor()
     directory = data_dir.prepare(bootstrap.chosen_data_dir(args))
     with _only_service(directory), listening.listen(args.host, args.port) as listener:
         url = listening.local_url(listener)
-        if not os.environ.get("TRAINKEEP_PUBLIC_URL"):
+        if "public_url" not in environment().model_fields_set:
             os.environ["TRAINKEEP_PUBLIC_URL"] = listening.outside_url(listener)
         if args.storage_root:
             os.environ["TRAINKEEP_STORAGE_ROOTS"] = json.dumps(args.storage_root)
-        data_dir.remember_storage_roots(directory, environment.storage_roots())
+        data_dir.remember_storage_roots(directory, environment().storage_roots)
         bootstrap.start_django(args)
         began = time.time()
 

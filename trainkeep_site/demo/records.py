@@ -14,10 +14,10 @@ from kb.locks import lock_history
 from kb.models.fleet import Fleet
 from kb.models.incident import Incident
 from kb.models.run import Run
-from kb.options import config_path
 from registry import taint
 from trainkeep.errors import TrainkeepError
 from trainkeep.storage import normalize_uri
+from trainkeep_site.core.config import config_path
 from trainkeep_site.data_dir import default_storage_root
 
 FLEET = "demo"

@@ -13,7 +13,6 @@ from django.utils import timezone
 from kb import installation
 from kb.jobs import Lease, Retry
 from kb.locks import lock_history
-from kb.options import BadOption
 from registry.drills import routing
 from registry.drills.finishing import finish_drill
 from registry.drills.runs import store_run, stored_replays
@@ -29,6 +28,7 @@ from trainkeep.drill.resume import judge_crash, judge_resume
 from trainkeep.drill.verdict import FAILED, INCONCLUSIVE, Replay, Verdict
 from trainkeep.manifest import FileRecord
 from trainkeep.storage import Changed, NotFound, StorageError
+from trainkeep_site.core.config import ConfigError
 from workers.drills import devices, staging
 from workers.drills.errors import Obstacle
 from workers.drills.loading import run_loader
@@ -45,7 +45,7 @@ def conduct(drill: Drill, lease: Lease) -> None:
             outcome = _Conductor(drill, lease, scratch).proceed()
     except Obstacle as obstacle:
         outcome = obstacle.verdict
-    except (BadOption, OSError) as error:
+    except (ConfigError, OSError) as error:
         outcome = Verdict(INCONCLUSIVE, "worker", f"The worker could not run the drill: {error}")
     with transaction.atomic():
         lock_history()

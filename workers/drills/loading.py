@@ -8,11 +8,10 @@ from typing import Any
 
 from django.conf import settings
 
-from kb.options import option
 from registry.verification.limits import limiter_for
 from trainkeep.drill.mode import write_json
 from trainkeep.manifest import FileRecord
-from trainkeep.times import parse_duration
+from trainkeep_site.core.config import config
 from workers.drills import devices
 from workers.drills.process import Ending, run_child
 from workers.drills.recipes import inherited_environment
@@ -56,7 +55,7 @@ def run_loader(
             **inherited_environment("AWS_*", "*_PROXY", "*_proxy", "SSL_CERT_*"),
             **devices.child_environment(held),
         },
-        time_limit=parse_duration(option("TRAINKEEP_LOAD_DRILL_LIMIT", "12h")),
+        time_limit=config().load_drill_limit,
         keep_going=keep_going,
     )
     return ending, json.loads(result.read_text()) if result.exists() else None

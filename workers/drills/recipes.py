@@ -10,11 +10,11 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
-from kb import options
 from trainkeep.drill.mode import MINIMUM_STEPS
 from trainkeep.drill.resume import LOSS_TOLERANCE
 from trainkeep.drill.verdict import PARTS
 from trainkeep.times import TimeError, parse_duration
+from trainkeep_site.core.config import ConfigError, config, config_path
 
 PLACEHOLDERS = ("checkpoint", "scratch", "device", "run", "step", "python")
 _PLACEHOLDER = re.compile(r"(?<!\$)\{([a-z_]+)\}")
@@ -63,15 +63,13 @@ def inherited_environment(*also: str) -> dict[str, str]:
 
 
 def load_recipes() -> dict[str, Recipe]:
-    """The `[recipes]` table of this worker's configuration. Raises BadOption if one is wrong."""
+    """The `[recipes]` table of this worker's configuration. Raises ConfigError if one is wrong."""
     recipes = {}
-    for name, table in options.table("recipes").items():
+    for name, table in config().recipes.items():
         try:
             recipes[name] = _parse(name, table if isinstance(table, dict) else {"command": table})
         except (ValueError, TimeError) as error:
-            raise options.BadOption(
-                f"In {options.config_path()}, recipe {name!r}: {error}"
-            ) from error
+            raise ConfigError(f"In {config_path()}, recipe {name!r}: {error}") from error
     return recipes
 
 
@@ -87,7 +85,7 @@ def _parse(name: str, table: dict[str, Any]) -> Recipe:
     recipe = Recipe(
         name=name,
         command=command,
-        directory=str(options.config_path().parent.absolute() / directory) if directory else None,
+        directory=str(config_path().parent.absolute() / directory) if directory else None,
         env={key: str(value) for key, value in _typed(table, "env", dict, {}).items()},
         pass_env=tuple(map(str, _typed(table, "pass_env", list, []))),
         time_limit=parse_duration(str(table.get("time_limit", "30m"))),

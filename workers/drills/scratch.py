@@ -20,7 +20,7 @@ from pathlib import Path
 
 from django.conf import settings
 
-from kb.options import option
+from trainkeep_site.core.config import config
 from workers.drills import slurm
 
 _MARK = "TRAINKEEP_DRILL_SCRATCH"
@@ -109,14 +109,14 @@ def remove_tree(path: Path) -> None:
 
 
 def _root() -> Path:
-    root = Path(option("TRAINKEEP_SCRATCH_DIR", str(settings.DATA_DIR / "scratch"))).absolute()
+    root = Path(config().scratch_dir or settings.DATA_DIR / "scratch").absolute()
     root.mkdir(parents=True, exist_ok=True)
     return root
 
 
 def _prefix() -> str:
     # Machines may share the directory, and only this one can end its own processes.
-    name = option("TRAINKEEP_NODE", socket.gethostname())
+    name = config().node or socket.gethostname()
     return f"drill-{hashlib.sha256(name.encode()).hexdigest()[:6]}-"
 
 

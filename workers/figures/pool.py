@@ -9,7 +9,7 @@ from django.utils import timezone
 
 from kb.models.fleet import Fleet, Node, NodeCheck
 from kb.notifications import notify
-from kb.options import option
+from trainkeep_site.core.config import config
 from workers.figures import shapes, units
 from workers.models.snapshot import FleetSnapshot
 from workers.models.swap import Swap
@@ -34,11 +34,11 @@ def short_pools() -> list[tuple[Fleet, shapes.Pool, int]]:
 
 
 def _check_valid_hours() -> float:
-    return option("TRAINKEEP_SPARE_CHECK_HOURS", 24.0)
+    return config().spare_check_hours
 
 
 def _rotation_days() -> float:
-    return option("TRAINKEEP_SPARE_ROTATION_DAYS", 14.0)
+    return config().spare_rotation_days
 
 
 def _spares_by_fleet(among: QuerySet[Node]) -> defaultdict[int, list[shapes.Spare]]:

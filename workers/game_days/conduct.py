@@ -8,19 +8,19 @@ from django.core.exceptions import ValidationError
 from django.db import transaction
 from django.utils import timezone
 
-from kb import inventory, jobs, options
+from kb import inventory, jobs
 from kb.errors import Conflict
 from kb.idempotency import create_once, request_digest
 from kb.locks import lock_history
 from kb.models.run import Run
 from kb.names import check_node_name
+from trainkeep_site.core.config import config
 from workers.figures.changes import request_refresh
 from workers.game_days.claims import claim
 from workers.game_days.scoring import judge
 from workers.models.game_day import GameDay, Scenario
 
 Status = GameDay.Status
-COMMANDS = "game_day"
 
 
 def plan_game_day(
@@ -72,7 +72,7 @@ def plan_game_day(
 
 def configured_commands() -> list[str]:
     """The scenarios for which the operator has configured an injection."""
-    return [kind for kind in Scenario.Kind.values if kind in options.table(COMMANDS)]
+    return [kind for kind in Scenario.Kind.values if kind in config().game_day]
 
 
 @transaction.atomic
@@ -111,7 +111,7 @@ def inject(
 def _check_target(scenario: Scenario, node: str) -> None:
     run = scenario.game_day.run
     if scenario.kind not in configured_commands():
-        raise ValidationError({"by_command": f"trainkeep.toml has no {COMMANDS}.{scenario.kind}."})
+        raise ValidationError({"by_command": f"trainkeep.toml has no game_day.{scenario.kind}."})
     if run.demo:
         raise ValidationError({"by_command": "No command is run for a demo's nodes."})
     # A slip of the hand must not take down some other job's node.

@@ -4,7 +4,6 @@ from django.utils import timezone
 
 from kb.commands import run_configured
 from kb.jobs import Lease
-from workers.game_days.conduct import COMMANDS
 from workers.models.game_day import GameDay, Scenario
 
 
@@ -16,7 +15,7 @@ def run(lease: Lease) -> None:
             return
         scenario = row.select_related("game_day__run").get()
     values = {"node": scenario.node, "run": scenario.game_day.run.name}
-    succeeded, output = run_configured(COMMANDS, scenario.kind, values)
+    succeeded, output = run_configured("game_day", scenario.kind, values)
     with lease.commit():
         Scenario.objects.filter(pk=scenario.pk).update(command_output=output)
         if not succeeded:

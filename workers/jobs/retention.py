@@ -4,10 +4,10 @@ from datetime import timedelta
 
 from kb.jobs import Lease
 from kb.models.run import Run
-from kb.options import option
 from registry.retention.deletion import enforce, forget_old_profiles
+from trainkeep_site.core.config import config
 
-EVERY = timedelta(seconds=option("TRAINKEEP_RETENTION_SECONDS", 600))
+EVERY = timedelta(seconds=config().retention_seconds)
 LONG = True
 
 

@@ -12,9 +12,9 @@ from django.conf import settings
 from django.utils import timezone
 
 from kb.models.job import Worker
-from kb.options import option
 from trainkeep._version import __version__
 from trainkeep.errors import TrainkeepError
+from trainkeep_site.core.config import config
 from workers.runtime.handlers import hooks
 
 logger = logging.getLogger(__name__)
@@ -67,7 +67,7 @@ def _gather(hook_name: str) -> list[Any]:
 
 
 def node_name() -> str:
-    return option("TRAINKEEP_NODE", socket.gethostname().partition(".")[0])
+    return config().node or socket.gethostname().partition(".")[0]
 
 
 def take_name(wanted: str | None) -> tuple[str, IO[str]]:

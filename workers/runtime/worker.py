@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from celery import signals
 
-from kb.options import BadOption, option
+from trainkeep_site.core.config import config
 from workers.runtime.app import app, on_wake
 from workers.runtime.presence import Presence, take_name
 from workers.runtime.runner import Runner
@@ -14,11 +14,8 @@ def run_worker(*, name: str | None, queues: Sequence[str] | None) -> int:
     """Work until SIGTERM. Without `queues`, serve those that this machine's devices suit."""
     name, reservation = take_name(name)
     presence = Presence(name, queues)
-    threads = option("TRAINKEEP_WORKER_THREADS", 2)
-    drill_slots = option("TRAINKEEP_DRILL_SLOTS", max(1, presence.gpus))
-    if min(threads, drill_slots) < 1:
-        raise BadOption("TRAINKEEP_WORKER_THREADS and TRAINKEEP_DRILL_SLOTS must be at least 1.")
-    runner = Runner(presence, threads=threads, drill_slots=drill_slots)
+    drill_slots = config().drill_slots or max(1, presence.gpus)
+    runner = Runner(presence, threads=config().worker_threads, drill_slots=drill_slots)
     on_wake.append(runner.wake)
     signals.setup_logging.connect(_keep_our_logging)
     celery = app.Worker(

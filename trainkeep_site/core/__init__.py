@@ -1,0 +1,1 @@
+"""What every other package of the server builds on. It imports none of them."""
