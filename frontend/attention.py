@@ -19,7 +19,7 @@ from registry.models.attempt import Attempt
 from registry.models.drill import Drill
 from registry.models.resume import ResumeState
 from registry.models.taint import TaintScope
-from registry.resume.answer import Outcome
+from registry.rules.resume import Outcome
 from registry.verification.queue import verification_lag
 from trainkeep.causes import CAUSES
 from workers.figures.pool import short_pools

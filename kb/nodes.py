@@ -14,6 +14,7 @@ from kb.incidents import clear_nodes
 from kb.locks import lock_history
 from kb.models.fleet import Fleet, Node, NodeCheck
 from kb.models.incident import Incident
+from kb.signals import node_passed_check
 from kb.text import clean_text
 from trainkeep.diagnose import mask_secrets
 
@@ -46,6 +47,7 @@ def set_state(node: Node, state: str, *, actor: str, reason: str = "") -> Node:
     return node
 
 
+@transaction.atomic
 def record_check(
     node: Node,
     *,
@@ -59,7 +61,8 @@ def record_check(
     """Put a test of a node on record. A pass releases nothing: that is a person's decision."""
     if kind not in NodeCheck.Kind.values:
         raise ValidationError({"kind": f"The kinds are: {', '.join(NodeCheck.Kind.values)}."})
-    return node.checks.create(
+    lock_history()
+    check = node.checks.create(
         kind=kind,
         passed=passed,
         summary=mask_secrets(summary),
@@ -67,6 +70,9 @@ def record_check(
         checked_at=checked_at or timezone.now(),
         actor=actor,
     )
+    if passed:
+        node_passed_check.send(NodeCheck, check=check)
+    return check
 
 
 def excluded_nodes(fleet: Fleet | None = None) -> list[str]:

@@ -9,6 +9,9 @@ job_enqueued = Signal()
 # Arguments: incident, created.
 incident_changed = Signal()
 
+# Inside the transaction, once a node has passed a check. Arguments: check.
+node_passed_check = Signal()
+
 # Inside the transaction, after a bulk import or removal that sent no `incident_changed`.
 # Arguments: fleet.
 history_changed = Signal()

@@ -1,62 +1,90 @@
-"""Starting, changing and finding attempts."""
+"""Recording the start of an attempt, and what is learnt about it later."""
 
 import uuid
-from collections.abc import Sequence
+from collections.abc import Iterable
 from datetime import datetime
-from typing import Any
+from typing import Any, TypedDict, Unpack
 
 from django.core.exceptions import ValidationError
 from django.db import transaction
 from django.utils import timezone
 
-from kb import fast_sql, inventory
+from kb import inventory
 from kb.idempotency import create_once, request_digest
 from kb.locks import lock_history
-from kb.models.run import Run
-from registry import lineage, taint
+from registry import history, lineage
 from registry.models.attempt import Attempt, AttemptNode
 from registry.models.checkpoint import Checkpoint
-from registry.signals import attempt_changed
-
-_PLAIN_FIELDS = ("gpus", "world_size", "environment", "queued_at", "training_at")
-_OF_RUN = (
-    "SELECT a.id, a.run_id, a.exposed FROM kb_run r JOIN registry_attempt a ON a.run_id = r.id "
-    "WHERE r.name = %s"
-)
+from registry.rules.facts import CLOCK_TOLERANCE
 
 
-def start_attempt(run_name: str, **given: Any) -> tuple[Attempt, bool]:
-    """Record a start, given the fields of the API. Returns the attempt and whether it is new."""
-    attempt_id = given.pop("id", None)
-    digest = request_digest({"run": run_name, **given})
-    names = inventory.node_names(given.get("nodes", []))
+class AttemptChanges(TypedDict, total=False):
+    """What a reporter can correct later. A field that is left out stays as it is."""
+
+    nodes: Iterable[str]
+    resumed_from: uuid.UUID | None
+    weights_from: uuid.UUID | None
+    gpus: int | None
+    world_size: int | None
+    training_at: datetime | None
+    ended_at: datetime | None
+    reason: str
+
+
+class NewAttempt(AttemptChanges, total=False):
+    fleet: str | None
+    queued_at: datetime | None
+    started_at: datetime | None
+    clock_offset_seconds: float | None
+    environment: dict[str, Any]
+
+
+def start_attempt(
+    run_name: str, *, id: uuid.UUID | None = None, **report: Unpack[NewAttempt]
+) -> tuple[Attempt, bool]:
+    """Record a start. Returns the attempt and whether it is new."""
+    digest = request_digest({"run": run_name, **report})
+    names = inventory.node_names(report.get("nodes", []))
+    stated_start, queued_at = report.get("started_at"), report.get("queued_at")
 
     def create() -> Attempt:
         lock_history()
-        named = given.get("fleet")
+        now = timezone.now()
+        if queued_at and queued_at > (stated_start or now + CLOCK_TOLERANCE):
+            raise ValidationError({"queued_at": "It lies after started_at."})
+        named = report.get("fleet")
         fleet = inventory.ensure_fleet(named) if named else inventory.known_fleet(names)
+        started_at = min(stated_start or now, now)
         attempt = Attempt(
-            id=attempt_id or uuid.uuid4(),
+            id=id or uuid.uuid4(),
             request_digest=digest,
             run=inventory.ensure_run(run_name, fleet),
-            started_at=given.get("started_at") or timezone.now(),
+            queued_at=queued_at and min(queued_at, started_at),
+            started_at=started_at,
+            reported_started_at=stated_start,
+            received_at=now,
+            clock_offset_seconds=report.get("clock_offset_seconds"),
+            environment=report.get("environment", {}),
             node_count=len(names),
         )
-        _apply(attempt, given)
+        _apply(attempt, report)
         attempt.save(force_insert=True)
         _set_nodes(attempt, names)
-        _close_overtaken(attempt.run)
-        taint.reconsider_attempt(attempt)
-        attempt_changed.send(Attempt, attempt=attempt, created=True)
+        history.attempt_recorded(attempt, created=True)
         return attempt
 
-    return create_once(Attempt, attempt_id, digest, create)
+    return create_once(Attempt, id, digest, create)
 
 
 @transaction.atomic
-def update_attempt(attempt_id: uuid.UUID, **changes: Any) -> Attempt:
+def update_attempt(attempt_id: uuid.UUID, **changes: Unpack[AttemptChanges]) -> Attempt:
     lock_history()
     attempt = Attempt.objects.select_related("run").get(id=attempt_id)
+    if attempt.implicit:
+        raise ValidationError(
+            "This attempt only holds checkpoints that named none, and cannot be changed. "
+            "Report the real attempt, with its started_at: they will join it."
+        )
     _apply(attempt, changes)
     if "nodes" in changes:
         names = inventory.node_names(changes["nodes"])
@@ -64,114 +92,61 @@ def update_attempt(attempt_id: uuid.UUID, **changes: Any) -> Attempt:
         attempt.node_links.all().delete()
         _set_nodes(attempt, names)
     # Heartbeats write `last_seen_at` without the lock.
-    changed = ["parent", "weights_only", "node_count", "ended_at", "reason", *_PLAIN_FIELDS]
-    attempt.save(update_fields=changed)
-    if changes.keys() & {"nodes", "resumed_from", "weights_from"}:
-        taint.reconsider_attempt(attempt)
-    attempt_changed.send(Attempt, attempt=attempt, created=False)
+    changed = ["parent", "weights_only", "node_count", "gpus", "world_size"]
+    attempt.save(update_fields=[*changed, "training_at", "ended_at", "reason"])
+    history.attempt_recorded(attempt, created=False)
     return attempt
 
 
-def attempt_with(attempt_id: uuid.UUID, run_name: str) -> Attempt | None:
-    row = fast_sql.select_one(f"{_OF_RUN} AND a.id = %s", run_name, attempt_id)
-    return _outline(row, run_name) if row else None
-
-
-def attempt_running(run_name: str, moment: datetime) -> Attempt | None:
-    """The last attempt that had started by then, unless it had ended."""
-    latest = (
-        "SELECT id FROM registry_attempt WHERE run_id = r.id AND started_at <= %s "
-        "ORDER BY started_at DESC LIMIT 1"
-    )
-    statement = f"{_OF_RUN} AND a.id = ({latest}) AND (a.ended_at IS NULL OR a.ended_at >= %s)"
-    row = fast_sql.select_one(statement, run_name, moment, moment)
-    return _outline(row, run_name) if row else None
-
-
-def _outline(row: Sequence[Any], run_name: str) -> Attempt:
-    """An attempt and its run from a row of `_OF_RUN`. Their other fields load when first read."""
-    attempt_id, run_id, exposed = uuid.UUID(str(row[0])), row[1], bool(row[2])
-    attempt = Attempt.from_db("default", ["id", "run_id", "exposed"], [attempt_id, run_id, exposed])
-    attempt.run = Run.from_db("default", ["id", "name"], [run_id, run_name])
-    return attempt
-
-
-def implicit_attempt(run: Run, step: int, saved_at: datetime) -> Attempt:
-    """The chain for a checkpoint that was saved outside any attempt. Needs the history lock."""
-    following = run.attempts.filter(started_at__gt=saved_at).order_by("started_at").first()
-    if following and following.implicit:
-        following.started_at = saved_at
-        following.save(update_fields=["started_at"])
-        return following
-    earlier = run.checkpoints.filter(saved_at__lt=saved_at, step__lt=step)
-    attempt = Attempt.objects.create(
-        run=run,
-        implicit=True,
-        started_at=saved_at,
-        parent=earlier.order_by(*Checkpoint.NEWEST_FIRST).first(),
-    )
-    taint.reconsider_attempt(attempt)
-    attempt.refresh_from_db(fields=["exposed"])
-    return attempt
-
-
-def _apply(attempt: Attempt, given: dict[str, Any]) -> None:
-    for name in _PLAIN_FIELDS:
-        if name in given:
-            setattr(attempt, name, given[name])
-    if attempt.queued_at and attempt.queued_at > attempt.started_at:
-        raise ValidationError({"queued_at": "It lies after started_at."})
-    _set_parent(attempt, given)
-    if given.get("ended_at") or given.get("reason"):
-        _end(attempt, given.get("ended_at"), given.get("reason"))
+def _apply(attempt: Attempt, changes: AttemptChanges) -> None:
+    attempt.gpus = changes.get("gpus", attempt.gpus)
+    attempt.world_size = changes.get("world_size", attempt.world_size)
+    training_at = changes.get("training_at", attempt.training_at)
+    attempt.training_at = training_at and min(training_at, timezone.now())
+    _set_parent(attempt, changes)
+    if changes.get("ended_at") or changes.get("reason"):
+        _end(attempt, changes.get("ended_at"), changes.get("reason"))
 
 
 def _end(attempt: Attempt, ended_at: datetime | None, reason: str | None) -> None:
-    if ended_at and ended_at < attempt.started_at:
+    # Two times from one reporter must agree. Its clock and the server's may differ.
+    stated_start = attempt.reported_started_at
+    earliest = min(stated_start or attempt.started_at - CLOCK_TOLERANCE, attempt.started_at)
+    if ended_at and ended_at < earliest:
         raise ValidationError(
             {"ended_at": f"It lies before the start, {attempt.started_at.isoformat()}."}
         )
-    if not (reason or attempt.reason):
+    if not reason and attempt.reason in ("", Attempt.Reason.LOST):
         raise ValidationError({"reason": "Say why the attempt ended."})
-    attempt.ended_at = ended_at or attempt.ended_at or max(timezone.now(), attempt.started_at)
+    now = timezone.now()
+    attempt.ended_at = max(min(ended_at or attempt.ended_at or now, now), attempt.started_at)
     attempt.reason = reason or attempt.reason
 
 
-def _set_parent(attempt: Attempt, given: dict[str, Any]) -> None:
-    if given.get("resumed_from") and given.get("weights_from"):
+def _set_parent(attempt: Attempt, changes: AttemptChanges) -> None:
+    resumed_from, weights_from = changes.get("resumed_from"), changes.get("weights_from")
+    if resumed_from and weights_from:
         raise ValidationError({"weights_from": "Give resumed_from or weights_from, not both."})
-    # A null takes back only the kind of parent that it names.
-    present = "weights_from" if attempt.weights_only else "resumed_from"
-    field = next((name for name in ("resumed_from", "weights_from") if given.get(name)), present)
-    if field not in given:
+    parent_id = resumed_from or weights_from
+    if parent_id is None:
+        # A null takes back only the kind of parent that it names.
+        if ("weights_from" if attempt.weights_only else "resumed_from") in changes:
+            attempt.parent, attempt.weights_only = None, False
         return
-    parent = None
-    if given[field]:
-        parent = Checkpoint.objects.filter(id=given[field]).first()
-        if parent is None:
-            raise ValidationError({field: f"No checkpoint has the id {given[field]}."})
-        # A new attempt has no checkpoints, so it cannot be its own ancestor.
-        if not attempt._state.adding and any(
-            segment.attempt.id == attempt.id
-            for segment in lineage.ancestry(parent, through_weights=True)
-        ):
-            raise ValidationError({field: "That checkpoint descends from this attempt."})
-    attempt.parent = parent
-    attempt.weights_only = parent is not None and field == "weights_from"
+    field = "resumed_from" if resumed_from else "weights_from"
+    parent = Checkpoint.objects.filter(id=parent_id).first()
+    if parent is None:
+        raise ValidationError({field: f"No checkpoint has the id {parent_id}."})
+    # A checkpoint that only joined the attempt by its time is placed again instead.
+    if not attempt._state.adding and any(
+        segment.attempt.id == attempt.id and not (segment.last and segment.last.attempt_inferred)
+        for segment in lineage.ancestry(parent, through_weights=True)
+    ):
+        raise ValidationError({field: "That checkpoint descends from this attempt."})
+    attempt.parent, attempt.weights_only = parent, bool(weights_from)
 
 
 def _set_nodes(attempt: Attempt, names: list[str]) -> None:
     nodes = inventory.ensure_nodes(names, attempt.run.fleet)
     links = [AttemptNode(attempt_id=attempt.id, node_id=node.pk) for node in nodes]
     AttemptNode.objects.bulk_create(links, batch_size=5_000)
-
-
-def _close_overtaken(run: Run) -> None:
-    """A killed trainer reports no end, so the next start has to stand for it."""
-    reported = run.attempts.filter(implicit=False)
-    for attempt in reported.filter(ended_at=None):
-        later = reported.filter(started_at__gt=attempt.started_at).order_by("started_at").first()
-        if later:
-            attempt.ended_at, attempt.reason = later.started_at, Attempt.Reason.LOST
-            attempt.save(update_fields=["ended_at", "reason"])
-            attempt_changed.send(Attempt, attempt=attempt, created=False)

@@ -1,10 +1,11 @@
-"""Walking from a run's newest checkpoint up through the ones that it descends from."""
+"""Walking from a run's newest checkpoint up through the ones that it descends from.
 
-import itertools
+The order is the one that `registry.arrangement` stores, so a walk reads only what it needs.
+"""
+
 import uuid
 from collections.abc import Iterator
 from dataclasses import dataclass
-from datetime import datetime
 
 from django.db.models import Exists, OuterRef, Q, QuerySet
 
@@ -20,30 +21,37 @@ class Segment:
     attempt: Attempt
     last: Checkpoint | None = None
 
+    @property
+    def order(self) -> tuple[str, str, str]:
+        """An attempt only goes forward, so its steps outrank its clock. A chain can roll back."""
+        if self.attempt.implicit:
+            return "saved_at", "step", "registered_at"
+        return "step", "saved_at", "registered_at"
+
     def checkpoints(self) -> QuerySet[Checkpoint]:
         """Newest first."""
-        rows = Checkpoint.objects.filter(attempt=self.attempt).order_by(*Checkpoint.NEWEST_FIRST)
+        rows = Checkpoint.objects.filter(attempt=self.attempt)
+        rows = rows.order_by(*(f"-{name}" for name in self.order))
         if self.last is None:
             return rows
-        return rows.filter(saved_at__lte=self.last.saved_at).exclude(
-            saved_at=self.last.saved_at, step__gt=self.last.step
-        )
+        (first, a), (second, b), (third, c) = zip(self.order, self.rank(self.last), strict=True)
+        later = Q(**{f"{second}__gt": b}) | Q(**{second: b, f"{third}__gt": c})
+        return rows.filter(**{f"{first}__lte": a}).exclude(later, **{first: a})
 
     def holds(self, checkpoint: Checkpoint) -> bool:
         """Whether a checkpoint of this attempt is among them."""
-        last = self.last
-        return last is None or (checkpoint.saved_at, checkpoint.step) <= (last.saved_at, last.step)
+        return self.last is None or self.rank(checkpoint) <= self.rank(self.last)
+
+    def rank(self, checkpoint: Checkpoint) -> tuple[object, ...]:
+        """Sorts this attempt's checkpoints, oldest first."""
+        return tuple(getattr(checkpoint, name) for name in self.order)
 
 
 def head_attempt(run: Run) -> Attempt | None:
     """The newest attempt, ignoring those that name no parent and have saved nothing."""
     saved = Exists(Checkpoint.objects.filter(attempt=OuterRef("pk")))
-    return run.attempts.filter(Q(parent__isnull=False) | saved).order_by("-started_at").first()
-
-
-def attempt_at(run: Run, moment: datetime) -> Attempt | None:
-    """The last attempt that had started by then."""
-    return run.attempts.filter(started_at__lte=moment).order_by("-started_at").first()
+    counted = run.attempts.filter(Q(parent__isnull=False) | saved)
+    return counted.order_by("-started_at", "-id").first()
 
 
 def of_run(run: Run) -> Iterator[Segment]:
@@ -59,7 +67,8 @@ def ancestry(checkpoint: Checkpoint, *, through_weights: bool = False) -> Iterat
 
 def upward(segment: Segment, *, through_weights: bool = False) -> Iterator[Segment]:
     parents: dict[uuid.UUID, Checkpoint] = {}
-    for hops in itertools.count():
+    seen: set[uuid.UUID] = set()
+    while segment.attempt.id not in seen:
         yield segment
         attempt = segment.attempt
         parent_id = attempt.parent_id
@@ -67,11 +76,11 @@ def upward(segment: Segment, *, through_weights: bool = False) -> Iterator[Segme
             return
         if parent_id not in parents:
             # Most walks end at the first parent. A longer one fetches the run's all at once.
-            run_id = attempt.run_id
-            wanted = Q(children__run=run_id) if hops else Q(id=parent_id)
+            wanted = Q(children__run=attempt.run_id) if seen else Q(id=parent_id)
             rows = Checkpoint.objects.filter(wanted).select_related("attempt")
             parents = {row.id: row for row in rows.defer("findings", "metadata")}
         if parent_id not in parents:
             # The attempt was given another parent a moment ago.
             parents[parent_id] = Checkpoint.objects.get(id=parent_id)
+        seen.add(attempt.id)
         segment = Segment(parents[parent_id].attempt, parents[parent_id])

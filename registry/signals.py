@@ -16,7 +16,7 @@ copy_failed = Signal()
 # operator moved the resume point. Arguments: run.
 safety_changed = Signal()
 
-# Taint that a worker raised has begun to wait for a person. Arguments: incident, scope.
+# Taint that trainkeep raised by itself waits for a person. Arguments: incident, scope.
 taint_waiting = Signal()
 
 # A run's stored resume answer has a new outcome, such as "unsafe". Arguments: run, outcome,

@@ -82,11 +82,13 @@ def _migrate() -> None:
     from django.core.management import call_command
 
     from kb.installation import remember_location
+    from registry.history import finish_upgrade
 
     with _migration_lock():
         if pending_migrations():
             call_command("migrate", interactive=False, verbosity=0, skip_checks=True)
         remember_location()
+        finish_upgrade()
 
 
 @contextmanager

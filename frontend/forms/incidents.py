@@ -47,6 +47,7 @@ class IncidentForm(forms.Form):
     recovered_at = TypedTime(label="Recovered")
     suspect_since = TypedTime(help_text="By default the last clean check, or the attempt's start.")
     suspect_until = TypedTime(help_text="By default until the node is cleared or the attempt ends.")
+    taints_nothing = forms.BooleanField(label="It taints no checkpoint", required=False)
     root_cause = Text(2)
     recovery_action = Text(2, label="What was done")
     remedy = optional_choice(Incident.Remedy.choices, "Not yet known")
@@ -58,7 +59,7 @@ class IncidentForm(forms.Form):
 
     @property
     def window(self) -> list[forms.BoundField]:
-        return [self[name] for name in WINDOW]
+        return [self[name] for name in (*WINDOW, "taints_nothing")]
 
     def clean_cause(self) -> str:
         return self.cleaned_data["cause"] or "unknown"

@@ -32,6 +32,9 @@ class IncidentFields(Body):
     recovered_at = Time(**_OPTIONAL)
     suspect_since = Time(**_OPTIONAL)
     suspect_until = Time(**_OPTIONAL)
+    taints_nothing = serializers.BooleanField(
+        required=False, help_text="Keep an `sdc` or `numerics` incident on record, with no taint."
+    )
     root_cause = Text()
     recovery_action = Text()
     remedy = serializers.ChoiceField(Incident.Remedy.values, required=False, allow_blank=True)
@@ -84,6 +87,7 @@ class IncidentShape(serializers.ModelSerializer):
     merged_into = serializers.UUIDField(source="merged_into_id", allow_null=True)
     nodes = serializers.SerializerMethodField()
     cleared_nodes = serializers.SerializerMethodField()
+    limited_to_runs = serializers.ListField(child=serializers.CharField(), allow_null=True)
     phases = serializers.SerializerMethodField()
     warnings = serializers.SerializerMethodField()
 

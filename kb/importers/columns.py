@@ -12,7 +12,7 @@ STILL_DOWN = "down"
 
 TIME_COLUMNS = (*TIMES, "suspect_since", "suspect_until", "created_at")
 TEXT_COLUMNS = ("root_cause", "recovery_action", "signature", "advice", "created_by")
-FLAG_COLUMNS = ("timeout_only", "game_day", "demo")
+FLAG_COLUMNS = ("timeout_only", "game_day", "demo", "taints_nothing", "attempt_inferred")
 COLUMNS = (
     *("id", "title", "cause", "kind", "status", "fleet", "run", "nodes"),
     *TIMES,

@@ -9,12 +9,12 @@ from trainkeep.causes import HARDWARE_CAUSES, TAINTING_CAUSES
 
 Account = Mapping[str, Any]
 _DIAGNOSIS = ("cause", "signature", "advice")
-_TAINT_BASIS = ("run", "attempt_id", "suspect_since", "suspect_until")
+_TAINT_BASIS = ("run", "attempt_id", "attempt_inferred", "suspect_since", "suspect_until")
 
 
 def account_of(incident: Incident, values: Account) -> dict[str, Any]:
     """An incident's editable values, with the rest of what combining looks at."""
-    more = ("source", "signature", "advice")
+    more = ("source", "signature", "advice", "attempt_inferred")
     return {**values, **{field: getattr(incident, field) for field in more}}
 
 
@@ -28,7 +28,8 @@ def obstacle(first: Account, second: Account) -> str | None:
         return "An incident whose taint a worker raised has to be the one that is kept."
     if {first["cause"], second["cause"]} <= TAINTING_CAUSES:
         same = all(first[field] == second[field] for field in ("cause", "run", "attempt_id"))
-        same_attempt = first["attempt_id"] or first["occurred_at"] == second["occurred_at"]
+        named = _names_attempt(first) and _names_attempt(second)
+        same_attempt = named or first["occurred_at"] == second["occurred_at"]
         same_defaults = first["cause"] == "numerics" or all(
             bool(first[field]) == bool(second[field])
             for field in ("suspect_since", "suspect_until", "nodes")
@@ -51,6 +52,9 @@ def combine(first: Account, second: Account) -> dict[str, Any]:
     values["title"] = lead["title"]
     for field in ("run", "attempt_id", "step"):
         values[field] = other[field] if lead[field] is None else lead[field]
+    values["attempt_inferred"] = bool(values["attempt_id"]) and not any(
+        _names_attempt(one) and one["attempt_id"] == values["attempt_id"] for one in (lead, other)
+    )
     for field in ("root_cause", "recovery_action"):
         values[field] = "\n\n".join(dict.fromkeys(filter(None, [first[field], second[field]])))
     values["remedy"] = first["remedy"] or second["remedy"]
@@ -69,6 +73,10 @@ def combine(first: Account, second: Account) -> dict[str, Any]:
     if lead["cause"] in TAINTING_CAUSES:
         values |= _taint_basis(lead, other)
     return _in_order(values)
+
+
+def _names_attempt(account: Account) -> bool:
+    return account["attempt_id"] is not None and not account["attempt_inferred"]
 
 
 def _weight(account: Account) -> int:
@@ -101,6 +109,8 @@ def _noticed_by(first: Account, second: Account) -> dict[str, Any]:
 def _taint_basis(lead: Account, other: Account) -> dict[str, Any]:
     basis = {field: lead[field] for field in _TAINT_BASIS}
     basis["kind"] = lead["kind"]
+    tainting = [one for one in (lead, other) if one["cause"] in TAINTING_CAUSES]
+    basis["taints_nothing"] = all(one["taints_nothing"] for one in tainting)
     if {lead["source"], other["source"]} & set(Incident.FOUND_BESIDE_THE_JOB):
         # The source decides whether taint waits to be confirmed.
         basis["source"] = lead["source"]
@@ -109,11 +119,11 @@ def _taint_basis(lead: Account, other: Account) -> dict[str, Any]:
         for field, widest in (("suspect_since", min), ("suspect_until", max)):
             both = lead[field] and other[field]
             basis[field] = widest(lead[field], other[field]) if both else None
-        if lead["attempt_id"] is None:
+        if not _names_attempt(lead):
             for field in TIMES:
                 basis[field] = max(filter(None, [lead[field], other[field]]), default=None)
         return basis
-    if lead["attempt_id"] is None:
+    if not _names_attempt(lead):
         # The window then rests on these times, so they must not move.
         basis |= {field: lead[field] for field in TIMES if lead[field]}
     basis["run"] = lead["run"] or other["run"]

@@ -48,6 +48,9 @@ def draft_incident(
     times = [given[field] for field in TIMES if field in given]
     incident.occurred_at = given.get("occurred_at") or min(times, default=timezone.now())
     check_incident(incident)
+    if incident.details.get("armed") is False and incident.suspect_since:
+        # This is how spools written by release 1.0 say it.
+        incident.taints_nothing |= incident.suspect_since == incident.suspect_until
     draft = Draft(incident, run, fleet, sorted(node_names(nodes)), read_log(log) if log else None)
     if draft.log:
         for field, value in lessons_of(draft.log, incident, draft.nodes).items():

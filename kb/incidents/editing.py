@@ -12,7 +12,7 @@ from kb import holds
 from kb.budgets import TIMES
 from kb.errors import Conflict
 from kb.incidents.nearby import run_of_attempt
-from kb.incidents.rules import EDITABLE, clean_words, could_lift_taint
+from kb.incidents.rules import EDITABLE, WINDOW, clean_words, could_lift_taint
 from kb.incidents.storing import apply_changes, as_json, lock, values_of
 from kb.inventory import node_names
 from kb.models.incident import Incident, TimelineEntry
@@ -59,11 +59,16 @@ def update_incident(
         run = changes["run"]
         changes["run"] = run.name if isinstance(run, Run) else run or None
     stored = values_of(incident)
+    names_attempt = changes.get("attempt_id") and incident.attempt_inferred
+    stays_harmless = changes.get("taints_nothing")
     changes = {field: new for field, new in changes.items() if new != stored[field]}
     if version is not None:
         changes = _own_changes(incident, changes, version, stored)
     if "run" in changes:
         changes.setdefault("attempt_id", None)
+    if incident.taints_nothing and any(map(changes.get, WINDOW)) and not stays_harmless:
+        # Whoever gives the incident a window means it to taint.
+        changes["taints_nothing"] = False
     if attempt_id := changes.get("attempt_id"):
         named = changes.get("run", stored["run"])
         if (run := run_of_attempt(attempt_id, named)) and not named:
@@ -72,6 +77,8 @@ def update_incident(
         raise PermissionDenied(
             f"Changing {', '.join(fields)} could lift taint, which takes the oncall role."
         )
+    if names_attempt or "attempt_id" in changes:
+        changes["attempt_inferred"] = False
     apply_changes(incident, changes, actor=actor)
     return incident
 

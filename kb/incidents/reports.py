@@ -47,8 +47,8 @@ def report_fault(
         attempts = nearby_attempts(
             run_id=new.run_id, attempt_id=new.attempt_id, nodes=draft.nodes, at=new.occurred_at
         )
-        if new.run_id and attempts and source in JOINED_SOURCES:
-            new.attempt_id = attempts[0].id
+        if new.run_id and attempts and source in JOINED_SOURCES and not new.attempt_id:
+            new.attempt_id, new.attempt_inferred = attempts[0].id, True
         # Asked again under the lock, since the same report may have been sent twice at once.
         if known := _reported(key, request_digest):
             return known, False
@@ -110,6 +110,8 @@ def _candidates(draft: Draft, attempts: list[NearbyAttempt]) -> list[Incident]:
     found = Incident.objects.filter(
         close, status__in=Incident.STANDING, kind=new.kind, reports__source__in=JOINED_SOURCES
     )
+    if new.attempt_id:
+        found = found.filter(Q(attempt_id=None) | Q(attempt_id=new.attempt_id))
     hosts = set(draft.nodes).union(*(attempt.nodes for attempt in attempts))
     attempt_ids = {attempt.id for attempt in attempts}
     related = [

@@ -18,6 +18,7 @@ EDITABLE = (
     *("title", "kind", "cause", "run", "attempt_id", "step", "nodes"),
     *TIMES,
     *WINDOW,
+    "taints_nothing",
     *("root_cause", "recovery_action", "remedy", "timeout_only", "details"),
 )
 
@@ -79,6 +80,8 @@ def could_lift_taint(before: Mapping[str, Any], changes: Mapping[str, Any]) -> l
         if field in WINDOW:
             # A default can lie on either side of a stated time.
             return None in (old, new) or (new > old if field == "suspect_since" else new < old)
+        if field == "taints_nothing":
+            return bool(new)
         if field in ("detected_at", "restarted_at"):
             # They close the window of a run that reports no attempts.
             return old is not None and (new is None or new < old)

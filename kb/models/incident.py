@@ -60,8 +60,10 @@ class Incident(models.Model):
     source = models.CharField(max_length=12, choices=Source.choices, default=Source.API)
     fleet = models.ForeignKey(Fleet, models.CASCADE, related_name="incidents")
     run = models.ForeignKey(Run, models.CASCADE, null=True, blank=True, related_name="incidents")
-    # The attempt that the reporter named. Attempts belong to the registry, so this is no key.
+    # Attempts belong to the registry, so this is no foreign key.
     attempt_id = models.UUIDField(null=True, blank=True)
+    # Nobody named that attempt: it only seemed to be running. Taint does not rely on it.
+    attempt_inferred = models.BooleanField(default=False)
     step = models.BigIntegerField(null=True, blank=True)
     nodes: "models.ManyToManyField[Node, IncidentNode]" = models.ManyToManyField(
         Node, through="IncidentNode", related_name="incidents"
@@ -74,6 +76,10 @@ class Incident(models.Model):
     recovered_at = models.DateTimeField(null=True, blank=True)
     suspect_since = models.DateTimeField(null=True, blank=True)
     suspect_until = models.DateTimeField(null=True, blank=True)
+    # An `sdc` or `numerics` incident that is only on record, such as a loss spike that passed.
+    taints_nothing = models.BooleanField(default=False)
+    # The names of the only runs that it may affect, until on-call confirms it. Null for any run.
+    limited_to_runs = models.JSONField(null=True, blank=True)
 
     root_cause = models.TextField(blank=True)
     recovery_action = models.TextField(blank=True)

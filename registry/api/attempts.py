@@ -39,6 +39,13 @@ class NewAttempt(AttemptEdit):
     fleet = Name(required=False, allow_null=True, help_text="For a run that is new.")
     queued_at = Time(required=False, allow_null=True)
     started_at = Time(required=False, allow_null=True)
+    clock_offset_seconds = serializers.FloatField(
+        required=False,
+        allow_null=True,
+        min_value=-1e12,
+        max_value=1e12,
+        help_text="The server's clock minus the node's, if measured. Send times already corrected.",
+    )
     environment = Document(required=False)
 
 
@@ -54,7 +61,7 @@ class AttemptShape(serializers.ModelSerializer):
         fields = [
             "id", "run", "implicit", "resumed_from", "weights_from", "node_count", "gpus",
             "world_size", "queued_at", "started_at", "training_at", "last_seen_at", "ended_at",
-            "reason", "environment",
+            "reason", "clock_offset_seconds", "environment",
         ]  # fmt: skip
 
     def get_resumed_from(self, attempt: Attempt) -> uuid.UUID | None:

@@ -21,7 +21,8 @@ from registry.api._shapes import CheckpointShape
 from registry.models.checkpoint import Checkpoint, Copy, Tier
 from registry.models.taint import TaintScope
 from registry.resume import resume_point
-from registry.resume.answer import Outcome, Resume
+from registry.resume.answer import Resume
+from registry.rules.resume import Outcome
 
 
 class Allocation(Body):
@@ -50,6 +51,17 @@ class RestoreShape(serializers.Serializer):
     delay_seconds = serializers.DictField(child=serializers.FloatField())
 
 
+class IncidentTitleShape(serializers.Serializer):
+    id = serializers.UUIDField()
+    title = serializers.CharField()
+
+
+class AwaitingConfirmationShape(serializers.Serializer):
+    incidents = IncidentTitleShape(many=True)
+    rollback_hours = serializers.FloatField()
+    gpu_hours = serializers.FloatField()
+
+
 class ResumeShape(serializers.Serializer):
     outcome = serializers.ChoiceField(list(Outcome))
     checkpoint = CheckpointShape(allow_null=True, help_text="Its `uri` is the copy to read.")
@@ -63,6 +75,9 @@ class ResumeShape(serializers.Serializer):
     overridden = serializers.BooleanField()
     abandoned = CheckpointShape(allow_null=True)
     warnings = serializers.ListField(child=serializers.CharField())
+    awaiting_confirmation = AwaitingConfirmationShape(
+        allow_null=True, help_text="Set if the outcome is `undecided` until on-call decides."
+    )
 
 
 class NewOverride(Body):
@@ -142,7 +157,7 @@ class IncidentTaint(ApiView):
 class ConfirmTaint(ApiView):
     @extend_schema(request=None, responses=TaintShape)
     def post(self, request: Request, id: uuid.UUID) -> Response:
-        """Put into force the taint that a worker raised and that waits for a person."""
+        """Confirm taint that trainkeep raised by itself, so that starts roll back past it."""
         scope = taint.confirm(get_object_or_404(Incident, id=id), actor=self.actor)
         return Response(TaintShape(scope).data)
 

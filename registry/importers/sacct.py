@@ -33,11 +33,10 @@ from kb.models.incident import Incident
 from kb.models.run import Run
 from kb.signals import history_changed
 from kb.text import counted
-from registry import taint
+from registry import history
 from registry.importers.sacct_jobs import ENDINGS, Job, Skip, read_job
 from registry.importers.sacct_table import HOW_TO_EXPORT, read_rows
 from registry.models.attempt import Attempt, AttemptNode
-from registry.models.taint import TaintScope
 from trainkeep import hostlist
 
 OPTIONS = ("fleet", "zone", "dates", "runs")
@@ -199,11 +198,7 @@ def _insert(pairs: list[tuple[Job, Attempt]], fleet: Fleet) -> None:
             for name in job.nodes
         )
         AttemptNode.objects.bulk_create(links, batch_size=5_000)
-    suspects = set(TaintScope.objects.values_list("incident__nodes__name", flat=True))
-    faulty_runs = set(TaintScope.objects.values_list("incident__run", flat=True))
-    for job, attempt in pairs:
-        if attempt.run_id in faulty_runs or suspects.intersection(job.nodes):
-            taint.reconsider_attempt(attempt)
+    history.attempts_imported([attempt for _, attempt in pairs])
 
 
 def _incidents(pairs: list[tuple[Job, Attempt]]) -> Iterator[PastIncident]:

@@ -48,8 +48,13 @@ class Attempt(models.Model):
     last_seen_at = models.DateTimeField(null=True)
     ended_at = models.DateTimeField(null=True)
     reason = models.CharField(max_length=12, choices=Reason.choices, blank=True)
-    # Some incident may taint what it saves, so each new checkpoint has to be looked at.
-    exposed = models.BooleanField(default=False)
+
+    # The start as it was reported. `started_at` differs where cause or receipt contradict it.
+    reported_started_at = models.DateTimeField(null=True)
+    # When the report arrived, by the server's clock. Null for imported history.
+    received_at = models.DateTimeField(null=True)
+    # The server's clock minus the node's, if the reporter measured that and corrected its times.
+    clock_offset_seconds = models.FloatField(null=True)
 
     class Meta:
         indexes = [models.Index(fields=["run", "-started_at"], name="attempt_by_run")]

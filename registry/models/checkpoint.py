@@ -1,4 +1,5 @@
 import uuid
+from datetime import datetime
 
 from django.db import models
 from django.utils import timezone
@@ -39,7 +40,7 @@ class DrillState(models.TextChoices):
 class Checkpoint(models.Model):
     """A saved training state. `status`, `drill` and `tainted` are three separate facts."""
 
-    # Within an attempt, each checkpoint descends from the one before it in this order.
+    # For lists. What descends from what is in `registry.lineage`.
     NEWEST_FIRST = ("-saved_at", "-step")
     SAFE = models.Q(status=Status.VERIFIED, tainted=False) & ~models.Q(drill=DrillState.FAILED)
 
@@ -47,12 +48,16 @@ class Checkpoint(models.Model):
     request_digest = models.CharField(max_length=32, blank=True)
     run = models.ForeignKey(Run, models.CASCADE, related_name="checkpoints", db_index=False)
     attempt = models.ForeignKey(Attempt, models.CASCADE, related_name="checkpoints", db_index=False)
+    # Its reporter named no attempt, so `attempt` is derived, and may change as facts arrive.
+    attempt_inferred = models.BooleanField(default=False)
     step = models.BigIntegerField()
     # Where it was first registered. Its copies say where it can be read now.
     uri = models.TextField()
     tier = models.CharField(max_length=6, choices=Tier.choices, default=Tier.REMOTE)
     base = models.ForeignKey("self", models.SET_NULL, null=True, related_name="differentials")
     saved_at = models.DateTimeField()
+    # The time as it was reported, if `saved_at` had to be corrected.
+    reported_saved_at = models.DateTimeField(null=True)
     registered_at = models.DateTimeField(default=timezone.now)
     blocking_seconds = models.FloatField(null=True)
 
@@ -76,6 +81,7 @@ class Checkpoint(models.Model):
     class Meta:
         indexes = [
             models.Index(fields=["attempt", "-saved_at", "-step"], name="checkpoint_by_attempt"),
+            models.Index(fields=["attempt", "-step", "-saved_at"], name="checkpoint_by_lineage"),
             models.Index(fields=["run", "-saved_at", "-step"], name="checkpoint_by_run"),
             models.Index(fields=["status", "-saved_at"], name="checkpoint_by_status"),
             models.Index(fields=["-saved_at", "-step"], name="checkpoint_by_time"),
@@ -93,6 +99,11 @@ class Checkpoint(models.Model):
 
     def __str__(self) -> str:
         return f"step {self.step}"
+
+    @property
+    def stamp(self) -> datetime:
+        """When its reporter said that it was saved."""
+        return self.reported_saved_at or self.saved_at
 
     @property
     def safe(self) -> bool:

@@ -17,20 +17,29 @@ class TaintScope(models.Model):
         Incident, models.CASCADE, primary_key=True, related_name="taint_scope"
     )
     faulty_attempt = models.ForeignKey(Attempt, models.SET_NULL, null=True, related_name="+")
-    # The run, attempt and time from which the faulty attempt was worked out.
-    inferred_from = models.CharField(max_length=120, blank=True)
-    exposed_attempts: "models.ManyToManyField[Attempt, models.Model]" = models.ManyToManyField(
-        Attempt, related_name="taint_scopes"
-    )
+    # trainkeep raised it by itself, so it rolls a run back only so far without confirmation.
+    automatic = models.BooleanField(default=False)
     approval = models.CharField(
         max_length=10, choices=Approval.choices, default=Approval.NOT_NEEDED, db_index=True
     )
     confirmed_by = models.CharField(max_length=200, blank=True)
-    # What it taints, or would taint once confirmed.
     checkpoint_count = models.PositiveIntegerField(default=0)
     gpu_hours = models.FloatField(default=0)
     rollback_hours = models.FloatField(default=0)
     runs = models.JSONField(default=list)
+
+    @property
+    def unconfirmed(self) -> bool:
+        return self.automatic and self.approval != self.Approval.CONFIRMED
+
+
+class Exposure(models.Model):
+    """An attempt whose next checkpoint an incident may taint: see `registry.rules.taint`."""
+
+    scope = models.ForeignKey(TaintScope, models.CASCADE, related_name="exposures")
+    attempt = models.ForeignKey(Attempt, models.CASCADE, related_name="exposures")
+    taints_from = models.DateTimeField(null=True)
+    lost_hours = models.FloatField(default=0)
 
 
 class Taint(models.Model):
@@ -43,3 +52,7 @@ class Taint(models.Model):
         constraints = [
             models.UniqueConstraint(fields=["incident", "checkpoint"], name="one_taint_per_pair")
         ]
+
+
+class PendingDerivation(models.Model):
+    """A migration adds a row when the rules change, to have lineage and taint derived anew."""

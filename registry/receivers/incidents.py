@@ -49,16 +49,19 @@ def find_attempts(
 
 
 @receiver(attempt_changed)
-def follow_attempt(attempt: Attempt, **_: Any) -> None:
+def follow_attempt(attempt: Attempt, created: bool, **_: Any) -> None:
     if attempt.implicit:
         return
-    if attempt.ended_at and (placeholder := _placeholder([attempt.id])):
+    if (attempt.ended_at or not created) and (placeholder := _placeholder([attempt.id])):
         _correct_placeholder(placeholder, attempt)
     elif attempt.reason in Attempt.FAILURES:
         _file_failure(attempt)
     stops = attempt.run.incidents.filter(
         status=Incident.Status.OPEN, occurred_at__lte=attempt.started_at
     )
+    if attempt.training_at is None:
+        # In a crash loop every earlier stop is still open, and already has its restart.
+        stops = stops.filter(restarted_at=None)
     for incident in stops.exclude(source__in=_NOT_STOPS):
         _stamp_restart(incident)
 
@@ -117,8 +120,11 @@ def _placeholder(attempt_ids: list[uuid.UUID]) -> Incident | None:
 def _correct_placeholder(placeholder: Incident, attempt: Attempt) -> None:
     """An attempt that was taken for lost can still report how it ended."""
     if attempt.reason not in Attempt.FAILURES:
-        reason = f"The attempt did not fail: it ended as {attempt.reason}."
+        truth = f"it ended as {attempt.reason}" if attempt.reason else "it is still running"
+        reason = f"The attempt did not fail: {truth}."
         dismiss_incident(placeholder, actor=SYSTEM_ACTOR, reason=reason)
+        # So that a real failure of the attempt can still be filed.
+        placeholder.reports.all().delete()
         return
     ended_at = min(filter(None, [attempt.ended_at, placeholder.restarted_at]))
     changes = _failure_of(attempt, ended_at)

@@ -11,7 +11,7 @@ from kb.notifications import notify, rearm
 from registry.models.attempt import Attempt
 from registry.models.checkpoint import Copy
 from registry.models.taint import TaintScope
-from registry.resume.answer import Outcome
+from registry.rules.resume import Outcome
 from registry.signals import copy_failed, resume_outcome_changed, taint_waiting
 
 
@@ -60,8 +60,9 @@ def tell_of_waiting_taint(incident: Incident, scope: TaintScope, **_: Any) -> No
         "taint_waiting",
         str(incident.id),
         title=f"Confirm or dismiss: {incident.title}",
-        text=f"Its taint would cost {scope.gpu_hours:,.1f} GPU-hours, in "
-        f"{', '.join(scope.runs)}. Until someone decides, those checkpoints are still offered.",
+        text=f"It taints {scope.gpu_hours:,.1f} GPU-hours of training, in {', '.join(scope.runs)}. "
+        "No start is given those checkpoints. A run that would have to roll back too far to get "
+        "past them cannot start until someone confirms the taint or dismisses the incident.",
         path=f"/incidents/{incident.id}/",
         data={"incident": str(incident.id), "runs": scope.runs, "gpu_hours": scope.gpu_hours},
     )

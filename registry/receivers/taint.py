@@ -2,11 +2,10 @@ from typing import Any
 
 from django.dispatch import receiver
 
-from kb.models.fleet import Fleet
+from kb.models.fleet import Fleet, NodeCheck
 from kb.models.incident import Incident
-from kb.signals import history_changed, incident_changed
+from kb.signals import history_changed, incident_changed, node_passed_check
 from registry import taint
-from trainkeep.causes import TAINTING_CAUSES
 
 
 @receiver(incident_changed)
@@ -16,7 +15,11 @@ def derive_taint(incident: Incident, **_: Any) -> None:
 
 @receiver(history_changed)
 def derive_imported_taint(fleet: Fleet, **_: Any) -> None:
-    for incident in Incident.objects.filter(
-        fleet=fleet, cause__in=TAINTING_CAUSES, status__in=Incident.STANDING, taint_scope=None
-    ):
-        taint.derive(incident)
+    taint.derive_all(taint.standing_incidents().filter(fleet=fleet, taint_scope=None))
+
+
+@receiver(node_passed_check)
+def move_window_to_check(check: NodeCheck, **_: Any) -> None:
+    """A check that is reported late may be the last clean one before a known fault."""
+    later = taint.standing_incidents().filter(cause="sdc", occurred_at__gte=check.checked_at)
+    taint.derive_all(later.filter(nodes=check.node_id))

@@ -1,19 +1,10 @@
 """The answer to "where do we resume?"."""
 
 from dataclasses import dataclass, field
-from enum import StrEnum
 
-from registry.models.checkpoint import Checkpoint, Copy
-
-
-class Outcome(StrEnum):
-    RESUME = "resume"
-    # The run has no checkpoint yet, so starting from step 0 is right.
-    EMPTY = "empty"
-    # It has checkpoints and none is safe.
-    UNSAFE = "unsafe"
-    # None is known to be safe, but some are pending or unreachable.
-    UNDECIDED = "undecided"
+from kb.models.incident import Incident
+from registry.models.checkpoint import Checkpoint, Copy, Status
+from registry.rules.resume import Outcome
 
 
 @dataclass(frozen=True)
@@ -30,6 +21,15 @@ class Restore:
 
     bytes_per_second: int | None = None
     delay_seconds: dict[str, float] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class AwaitingConfirmation:
+    """A rollback that is too long to make unattended, and the incidents that call for it."""
+
+    incidents: list[Incident]
+    rollback_hours: float
+    gpu_hours: float
 
 
 @dataclass
@@ -50,3 +50,10 @@ class Resume:
     # A safe checkpoint further on than the resume point, on a branch that was left behind.
     abandoned: Checkpoint | None = None
     warnings: list[str] = field(default_factory=list)
+    awaiting_confirmation: AwaitingConfirmation | None = None
+
+    def use(self, sources: list[tuple[Checkpoint, Copy]]) -> None:
+        """Resume from the last of these, which builds on the others."""
+        *self.bases, (self.checkpoint, self.copy) = sources
+        self.check_on_load = any(copy.status == Status.PENDING for _, copy in sources)
+        self.outcome = Outcome.RESUME

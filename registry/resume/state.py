@@ -6,7 +6,7 @@ from kb import jobs
 from kb.models.run import Run
 from registry.models.resume import ResumeState
 from registry.resume import resume_point
-from registry.signals import resume_outcome_changed
+from registry.signals import resume_outcome_changed, taint_waiting
 
 
 def refresh_soon(run_id: int) -> None:
@@ -26,3 +26,5 @@ def refresh_state(run_id: int) -> None:
         state.save()
     if previous != answer.outcome:
         resume_outcome_changed.send(Run, run=run, outcome=answer.outcome, previous=previous)
+    for incident in answer.awaiting_confirmation.incidents if answer.awaiting_confirmation else ():
+        taint_waiting.send(Run, incident=incident, scope=incident.taint_scope)

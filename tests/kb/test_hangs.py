@@ -132,6 +132,7 @@ def test_a_hang_its_late_crash_and_the_restart_are_one_incident(api, clock, atte
     crash = {"title": "Exit 1", "run": "llama", "source": "crash", "log": WATCHDOG}
     ok(api.post("/api/v1/incidents/", crash), 201)
     change_attempt(api, attempt, reason="failed")
+    clock.now = at(2_000)
     start_attempt(api, started_at=at(1_900), training_at=at(2_000))
 
     (incident,) = listed(api)

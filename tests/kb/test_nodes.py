@@ -215,4 +215,4 @@ def test_a_slip_in_the_configuration_of_a_running_service_loses_no_incident(
     log_incident(cause="gpu", nodes=["n2"])
 
     assert Node.objects.get(name="n2").events.get().command == "suspect"
-    assert "earlier settings hold" in caplog.text
+    assert "earlier settings stay in force" in caplog.text

@@ -1,8 +1,9 @@
 import pytest
 
-from registry import marks, resume
+from registry import marks
 from registry.models.checkpoint import Checkpoint
 from registry.models.resume import ResumeState
+from registry.resume import candidates
 from tests.registry.story import describe, flip_bit
 
 
@@ -67,7 +68,7 @@ def test_a_long_lineage_is_walked_in_few_queries(story, django_assert_max_num_qu
 
 
 def test_a_safe_checkpoint_is_found_beyond_those_that_can_be_listed(story, monkeypatch):
-    monkeypatch.setattr(resume, "MAX_SKIPPED", 5)
+    monkeypatch.setattr(candidates, "MAX_SKIPPED", 5)
     good = story.save(0, 0)
     for step in range(1, 10):
         story.save(step, step, verify=False)

@@ -65,11 +65,11 @@ def test_what_is_saved_after_the_incident_by_the_same_attempt_is_tainted(story):
     assert story.checkpoint(story.save(200, 3, attempt))["tainted"]
 
 
-def test_a_late_registration_taints_its_descendants(story):
+def test_a_late_registration_in_the_window_is_tainted(story):
     attempt = story.start(0)
     later = story.save(300, 3, attempt)
     story.incident("numerics", 2.5, suspect_since=1.5, suspect_until=2.5)
-    assert story.tainted() == set()
+    assert story.tainted() == {later}
 
     in_window = story.save(200, 2, attempt)
 
@@ -184,26 +184,39 @@ def test_a_small_rollback_raised_by_a_worker_holds_at_once(story):
 
 
 def test_a_large_rollback_raised_by_a_worker_shows_its_cost_and_waits(story):
-    spoiled = story.save(100, 10, story.start(0))
+    clean = story.save(50, 0, story.start(-1, nodes=["n3"]))
+    spoiled = story.save(100, 10, story.start(0, resumed_from=clean))
     incident = _found_by_a_worker(story, 11)
 
     scope = story.get(f"incidents/{incident.id}/taint/")
     assert (scope["approval"], scope["gpu_hours"]) == ("waiting", 10 * 2 * 8)
-    assert story.resume_id() == spoiled
-    assert "160.0 GPU-hours" in story.resume()["warnings"][0]
-
-    story.send("post", f"incidents/{incident.id}/taint/confirm/")
+    answer = story.resume()
+    assert (answer["outcome"], answer["checkpoint"]) == ("undecided", None)
+    assert "160.0 GPU-hours" in answer["warnings"][0]
     assert story.tainted() == {spoiled}
 
+    story.send("post", f"incidents/{incident.id}/taint/confirm/")
+    assert story.resume_id() == clean
 
-def test_taint_raised_by_a_worker_waits_before_it_reaches_another_run(story):
-    story.save(100, 1, story.start(0))
-    story.save(100, 1, story.start(0, "other"), "other")
+
+def test_dismissing_an_alarm_that_waits_offers_the_newest_checkpoint_again(story):
+    newest = story.save(100, 10, story.start(0))
+    incident = _found_by_a_worker(story, 11)
+    assert story.resume()["outcome"] == "undecided"
+
+    incidents.dismiss_incident(incident, reason="A false alarm", actor="test")
+
+    assert story.resume_id() == newest
+
+
+def test_taint_raised_by_a_worker_is_in_force_at_once_in_every_run(story):
+    ours = story.save(100, 1, story.start(0))
+    theirs = story.save(100, 1, story.start(0, "other"), "other")
 
     incident = _found_by_a_worker(story, 2)
 
     assert story.get(f"incidents/{incident.id}/taint/")["runs"] == ["llm", "other"]
-    assert story.tainted() == set()
+    assert story.tainted() == {ours, theirs}
 
 
 def test_a_window_logged_after_the_rollback_taints_the_attempt_that_it_lies_in(story):

@@ -253,6 +253,7 @@ def test_a_sound_second_copy_keeps_the_checkpoint_verified(story, root):
 def test_the_newest_checkpoint_goes_first_and_the_lag_shows(story):
     saved = [story.save(step, step, verify=False) for step in (2, 3, 1)]
     assert story.get("runs/llm/")["verification_lag"]["pending"] == 3
+    Job.objects.exclude(kind="verify").delete()
 
     lease = jobs.claim("default", worker="test")
 

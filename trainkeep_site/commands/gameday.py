@@ -17,7 +17,7 @@ from typing import Any
 
 from trainkeep.errors import TrainkeepError
 from trainkeep.times import parse_duration
-from trainkeep_site import bootstrap, data_dir, environment
+from trainkeep_site import bootstrap, data_dir
 
 ERROR_STATUS = 2
 SCENARIOS = ("kill_node", "cut_link", "slow_node", "inject_sdc")
@@ -78,10 +78,12 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _storage(args: argparse.Namespace) -> Path:
+    from trainkeep_site.core.config import environment
+
     if args.output_dir:
         return Path(args.output_dir).resolve()
     directory = bootstrap.chosen_data_dir(args)
-    roots = environment.storage_roots()
+    roots = environment().storage_roots
     for root in data_dir.storage_roots(directory, roots) if directory.is_dir() else roots:
         if not root.startswith("s3://"):
             return Path(root.removeprefix("file://"))

@@ -91,9 +91,7 @@ class Responder:
         elif trip.cause == "sdc":  # No matter of judgement: the weights are wrong.
             incident = self._file(trip, trip.message, occurred_at, suspect_since, {})
         else:
-            nothing = timestamp(occurred_at)  # An empty window taints no checkpoint.
-            window = {"suspect_since": nothing, "suspect_until": nothing}
-            incident = self._file(trip, trip.message, occurred_at, None, {}, **window)
+            incident = self._file(trip, trip.message, occurred_at, None, {}, taints_nothing=True)
         self._reported[trip.guard] = (incident, time.monotonic())
 
     def _roll_back(

@@ -1,0 +1,40 @@
+"""A person's confirmation of taint that trainkeep raised by itself."""
+
+from django.db import transaction
+
+from kb.errors import Conflict
+from kb.locks import lock_history
+from kb.models.incident import Incident
+from kb.models.run import Run
+from registry.models.policy import RunEvent
+from registry.models.taint import TaintScope
+from registry.signals import safety_changed
+from registry.taint.deriving import derive
+
+Approval = TaintScope.Approval
+
+
+@transaction.atomic
+def confirm(incident: Incident, *, actor: str) -> TaintScope:
+    """Let every start roll back as far as the incident's taint reaches, whatever that costs."""
+    lock_history()
+    scope = TaintScope.objects.filter(incident=incident).first()
+    if scope is None:
+        raise Conflict("This incident taints nothing: it is not a standing sdc or numerics fault.")
+    if scope.approval == Approval.WAITING or scope.unconfirmed:
+        scope.approval, scope.confirmed_by = Approval.CONFIRMED, actor
+        scope.save()
+        Incident.objects.filter(pk=incident.pk).update(limited_to_runs=None)
+        derive(Incident.objects.get(pk=incident.pk))
+        scope.refresh_from_db()
+        text = f"Confirmed the taint of “{incident.title}”: {scope.gpu_hours:,.1f} GPU-hours."
+        for run in Run.objects.in_bulk(scope.runs, field_name="name").values():
+            RunEvent.objects.create(run=run, actor=actor, kind="taint_confirmed", text=text)
+            safety_changed.send(Run, run=run)
+    return scope
+
+
+def waiting_for(run: Run) -> list[TaintScope]:
+    """The incidents that taint the run's checkpoints and wait for a person."""
+    waiting = TaintScope.objects.filter(approval=Approval.WAITING).select_related("incident")
+    return [scope for scope in waiting if run.name in scope.runs]
