@@ -13,7 +13,7 @@ from kb.idempotency import replayed, request_digest, reused
 from kb.locks import lock_history
 from kb.models.run import Run
 from registry import copies, history, places
-from registry.contents import contents_of
+from registry.contents import algorithm_of, contents_of
 from registry.file_lists import parse_files
 from registry.models.attempt import Attempt
 from registry.models.checkpoint import Checkpoint, Copy, Manifest, Tier
@@ -106,6 +106,7 @@ class _Registration:
             metadata=report.get("metadata") or {},
             size_bytes=sum(file["size"] for file in files) if files else None,
             contents=contents_of(files),
+            contents_algorithm=algorithm_of(files),
             file_count=len(files) or None,
         )
         copy = Copy(

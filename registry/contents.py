@@ -17,3 +17,8 @@ def contents_of(files: Sequence[Mapping[str, Any]]) -> str:
     if not digests:
         return ""
     return hashlib.blake2b("\n".join(digests).encode(), digest_size=16).hexdigest()
+
+
+def algorithm_of(files: Sequence[Mapping[str, Any]]) -> str:
+    """`blake3` or `sha256`; both, joined by `+`, for a list that mixes them."""
+    return "+".join(sorted({file["digest"].partition(":")[0] for file in files}))

@@ -10,7 +10,8 @@ from kb import jobs
 from kb.locks import lock_history
 from kb.models.run import Run
 from registry.models.checkpoint import Checkpoint, Copy
-from registry.models.policy import MIN_KEPT, RunEvent, RunPolicy
+from registry.models.policy import RunEvent, RunPolicy
+from registry.rules.retention import MIN_KEPT
 from registry.signals import safety_changed
 
 SETTINGS = (
@@ -82,7 +83,7 @@ def clear_override(run: Run, *, actor: str) -> None:
     if policy.override:
         policy.override = policy.override_at = None
         policy.save()
-        text = "Returned the resume point to the newest safe checkpoint."
+        text = "Cleared the override. The resume point follows the run's lineage again."
         RunEvent.objects.create(run=run, actor=actor, kind="override_cleared", text=text)
         safety_changed.send(Run, run=run)
 

@@ -5,6 +5,7 @@ from typing import Any
 from django.utils import timezone
 
 from kb.models.run import Run
+from registry.compaction import compact_soon
 from registry.models.checkpoint import Checkpoint, Copy, Status
 from registry.signals import checkpoint_status_changed, copy_failed, safety_changed
 
@@ -17,15 +18,26 @@ def lock_checkpoint(checkpoint: Checkpoint) -> Checkpoint:
 
 
 def set_copy_status(
-    copy: Copy, status: str, detail: str = "", findings: list[dict[str, Any]] | None = None
+    copy: Copy,
+    status: str,
+    detail: str = "",
+    findings: list[dict[str, Any]] | None = None,
+    *,
+    revive: bool = False,
 ) -> None:
-    """Store a verdict on a copy. A deleted copy stays deleted. Needs the shared history lock."""
+    """Store a verdict on a copy. Needs the shared history lock.
+
+    A deleted copy stays as it is, unless `revive` says that its files were looked at since.
+    """
     checkpoint = lock_checkpoint(copy.checkpoint)
     previous = Copy.objects.values_list("status", flat=True).get(id=copy.id)
-    if previous == Status.DELETED:
+    if previous == Status.DELETED and not revive:
         return
     copy.checkpoint, copy.status, copy.detail = checkpoint, status, detail
     changed = ["status", "detail"]
+    if previous == Status.DELETED:
+        copy.delete_after = None
+        changed.append("delete_after")
     if findings is not None:
         copy.findings, copy.checked_at = findings, timezone.now()
         changed += ["findings", "checked_at"]
@@ -48,8 +60,14 @@ def settle(checkpoint: Checkpoint) -> None:
     if best.findings or not checkpoint.bad_contents:
         checkpoint.findings = best.findings
     checkpoint.checked_at = best.checked_at
-    checkpoint.save(update_fields=["status", "findings", "checked_at"])
+    changed = ["status", "findings", "checked_at"]
+    if checkpoint.status != previous:
+        checkpoint.compacted, checkpoint.uncounted_since = False, None
+        changed += ["compacted", "uncounted_since"]
+    checkpoint.save(update_fields=changed)
     if checkpoint.status != previous:
         checkpoint_status_changed.send(Checkpoint, checkpoint=checkpoint, previous=previous)
+        if checkpoint.status == Status.DELETED:
+            compact_soon()
         if previous == Status.VERIFIED:
             safety_changed.send(Run, run=checkpoint.run)

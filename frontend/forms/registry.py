@@ -2,7 +2,7 @@ from django import forms
 
 from frontend.forms.fields import MAX_INTEGER, Text, TypedDuration, TypedTime, optional_choice
 from registry.models.checkpoint import Status
-from registry.models.policy import MIN_KEPT
+from registry.rules.retention import MIN_KEPT
 
 MIB = 2**20
 

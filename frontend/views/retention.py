@@ -1,3 +1,4 @@
+import uuid
 from typing import Any
 
 from django.contrib import messages
@@ -6,10 +7,12 @@ from django.shortcuts import get_object_or_404, render
 from django.urls import path, reverse
 
 from frontend.forms.registry import MIB, PolicyForm
-from frontend.pages import actor, form_page, page, posted, run_form
+from frontend.pages import actor, button, form_page, page, posted, run_form
 from frontend.paging import paginate
 from kb.models.run import Run
-from registry import policies, retention
+from registry import policies
+from registry.models.checkpoint import Checkpoint
+from registry.retention import planning, releasing
 
 
 @page()
@@ -23,11 +26,13 @@ def policy_list(request: HttpRequest) -> HttpResponseBase:
 @page()
 def retention_plan(request: HttpRequest, name: str) -> HttpResponseBase:
     run = get_object_or_404(Run.objects.select_related("policy"), name=name)
-    plan = retention.plan(run)
+    plan = planning.plan(run)
     context = {
         "run": run,
         "policy": policies.policy_of(run),
         "plan": plan,
+        "releasable": {each.id for each in plan.awaiting_release},
+        "has_suspects": not all(each.safe for each in plan.awaiting_release),
         "kept": paginate(request, plan.keep, key="kept"),
         "dropped": paginate(request, plan.delete, key="dropped"),
     }
@@ -55,7 +60,24 @@ def edit_policy(request: HttpRequest, name: str) -> HttpResponseBase:
     )
 
 
+@button()
+def release(request: HttpRequest, pk: uuid.UUID) -> str:
+    released = request.POST.get("released") != "no"
+    releasing.set_released(get_object_or_404(Checkpoint, pk=pk), released, actor=actor(request))
+    if released:
+        return "Released: retention now treats it like any other checkpoint."
+    return "The release is taken back."
+
+
+@button()
+def release_suspects(request: HttpRequest, name: str) -> str:
+    count = releasing.release_suspects(get_object_or_404(Run, name=name), actor=actor(request))
+    return f"Released {count:,}. Retention may delete them in a week."
+
+
 urlpatterns = [
+    path("checkpoints/<uuid:pk>/release/", release, name="checkpoint-release"),
+    path("runs/<name>/retention/release-suspects/", release_suspects, name="run-release-suspects"),
     path("settings/retention/", policy_list, name="retention"),
     path("runs/<name>/retention/", retention_plan, name="run-retention"),
     path("runs/<name>/policy/", edit_policy, name="run-policy"),

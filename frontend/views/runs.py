@@ -82,8 +82,18 @@ def run_page(request: HttpRequest, name: str) -> HttpResponseBase:
 
 @button()
 def clear_override(request: HttpRequest, name: str) -> str:
-    policies.clear_override(get_object_or_404(Run, name=name), actor=actor(request))
-    return "The resume point is the newest safe checkpoint again."
+    run = get_object_or_404(Run, name=name)
+    policies.clear_override(run, actor=actor(request))
+    answer = resume_point(run)
+    if answer.checkpoint is None:
+        return "The override is cleared. The run has no resume point now."
+    news = f"The override is cleared. The resume point is {answer.checkpoint}."
+    if answer.abandoned:
+        news += (
+            f" A restart has left {answer.abandoned} behind; to go back to it, "
+            "choose “Resume from here” on its page."
+        )
+    return news
 
 
 urlpatterns = [

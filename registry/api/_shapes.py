@@ -60,6 +60,6 @@ class CheckpointShape(serializers.ModelSerializer):
         model = Checkpoint
         fields = [
             "id", "run", "attempt", "step", "uri", "tier", "base", "status", "drill", "tainted",
-            "pinned", "findings", "format", "size_bytes", "file_count", "saved_at",
+            "pinned", "released", "findings", "format", "size_bytes", "file_count", "saved_at",
             "registered_at", "checked_at", "blocking_seconds", "metadata",
         ]  # fmt: skip

@@ -14,6 +14,7 @@ from registry.api._lookups import RegistryView
 from registry.api._shapes import CheckpointShape, CopyShape, Files, FileShape, Uri
 from registry.checkpoints import register_checkpoint
 from registry.models.checkpoint import Checkpoint, DrillState, Status, Tier
+from registry.retention.releasing import set_released
 from registry.verification.criteria import accept_finding
 from registry.verification.queue import request_verification, verification_progress
 
@@ -66,6 +67,9 @@ class CheckpointDetail(CheckpointShape):
 
 class CheckpointEdit(Body):
     pinned = serializers.BooleanField(required=False)
+    released = serializers.BooleanField(
+        required=False, help_text="Lets retention delete it, though it is final or suspect."
+    )
 
 
 class Acceptance(Body):
@@ -115,10 +119,12 @@ class OneCheckpoint(RegistryView):
 
     @extend_schema(request=CheckpointEdit, responses=CheckpointDetail)
     def patch(self, request: Request, id: uuid.UUID) -> Response:
-        """Pin it, so that retention keeps it, or unpin it."""
+        """Pin it, so that retention keeps it, or release it, so that retention may delete it."""
         checkpoint, changes = self.checkpoint_with(id), self.body(CheckpointEdit)
         if "pinned" in changes:
             marks.set_pinned(checkpoint, changes["pinned"], actor=self.actor)
+        if "released" in changes:
+            set_released(checkpoint, changes["released"], actor=self.actor)
         return Response(CheckpointDetail(checkpoint).data)
 
 

@@ -9,9 +9,12 @@ from rest_framework.response import Response
 
 from kb.api.fields import Body, Name, Number
 from kb.models.run import Run
-from registry import policies, retention
+from registry import policies
 from registry.api._lookups import RegistryView
-from registry.models.policy import MIN_KEPT, AcceptedFinding, RunEvent
+from registry.models.policy import AcceptedFinding, RunEvent
+from registry.retention import planning
+from registry.retention.releasing import release_suspects
+from registry.rules.retention import MIN_KEPT
 from registry.verification.criteria import withdraw_acceptance
 from registry.verification.queue import verification_lag
 
@@ -74,8 +77,13 @@ class KeptShape(DroppedShape):
 class RetentionShape(serializers.Serializer):
     keep = KeptShape(many=True)
     delete = DroppedShape(many=True)
+    awaiting_release = DroppedShape(many=True, help_text="Kept until a person releases them.")
     horizon_seconds = serializers.FloatField(allow_null=True)
     delete_enabled = serializers.BooleanField()
+
+
+class ReleaseReceipt(serializers.Serializer):
+    released = serializers.IntegerField(help_text="How many checkpoints this released.")
 
 
 class RunEventShape(serializers.ModelSerializer):
@@ -120,13 +128,20 @@ class Retention(RegistryView):
     def get(self, request: Request, run: str) -> Response:
         """What to keep and what may go. Asking deletes nothing."""
         found = self.find_run(run)
-        plan = retention.plan(found) if found else retention.Plan()
+        plan = planning.plan(found) if found else planning.Plan()
         shown = {
             **vars(plan),
             "keep": [{**vars(checkpoint), "reason": reason} for checkpoint, reason in plan.keep],
             "delete_enabled": bool(found and policies.policy_of(found).delete_enabled),
         }
         return Response(RetentionShape(shown).data)
+
+
+class ReleaseSuspects(RegistryView):
+    @extend_schema(request=None, responses=ReleaseReceipt)
+    def post(self, request: Request, run: str) -> Response:
+        """Release every checkpoint that is kept only because its fault is not proven."""
+        return Response({"released": release_suspects(self.run_named(run), actor=self.actor)})
 
 
 class Events(RegistryView):
@@ -150,6 +165,7 @@ urlpatterns = [
     path("runs/<str:run>/", OneRun.as_view()),
     path("runs/<str:run>/policy/", Policy.as_view()),
     path("runs/<str:run>/retention/", Retention.as_view()),
+    path("runs/<str:run>/retention/release-suspects/", ReleaseSuspects.as_view()),
     path("runs/<str:run>/events/", Events.as_view()),
     path("runs/<str:run>/accepted-findings/<int:id>/", OneAcceptance.as_view()),
 ]

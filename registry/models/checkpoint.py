@@ -21,6 +21,7 @@ class Status(models.TextChoices):
 
 # "Could not check" says nothing about the bytes.
 UNDECIDED = (Status.PENDING, Status.UNREACHABLE)
+GONE = (Status.MISSING, Status.DELETED)
 
 
 class Tier(models.TextChoices):
@@ -65,10 +66,20 @@ class Checkpoint(models.Model):
     drill = models.CharField(max_length=6, choices=DrillState.choices, default=DrillState.NONE)
     tainted = models.BooleanField(default=False)
     pinned = models.BooleanField(default=False)
+    # A person has let retention treat it like any other, though it is final or suspect.
+    released = models.BooleanField(default=False)
+    # When retention first saw that the run cannot fall back on it, by the server's clock.
+    uncounted_since = models.DateTimeField(null=True)
+    # It is deleted, and the bulky parts of its record are dropped.
+    compacted = models.BooleanField(default=False)
 
     # The same for the same bytes under any name (see `registry.contents`). Empty until the
     # digests are known, and kept after the files are gone.
     contents = models.CharField(max_length=32, blank=True)
+    # Of the files' digests. Two `contents` can be compared only if they share it.
+    contents_algorithm = models.CharField(max_length=13, blank=True)
+    # False for a save of the weights alone. None until a sound reading has found tensors.
+    has_optimizer = models.BooleanField(null=True)
     format = models.CharField(max_length=40, blank=True)
     size_bytes = models.BigIntegerField(null=True)
     file_count = models.PositiveIntegerField(null=True)
@@ -87,6 +98,15 @@ class Checkpoint(models.Model):
             models.Index(fields=["-saved_at", "-step"], name="checkpoint_by_time"),
             models.Index(fields=["run", "-step"], name="checkpoint_by_step"),
             models.Index(fields=["contents"], name="checkpoint_by_contents"),
+            models.Index(fields=["step", "contents_algorithm"], name="checkpoint_by_algorithm"),
+            *(
+                models.Index(fields=["run"], condition=rare, name=name)
+                for name, rare in {
+                    "checkpoint_full": models.Q(has_optimizer=True),
+                    "checkpoint_released": models.Q(released=True),
+                    "checkpoint_uncompacted": models.Q(status="deleted", compacted=False),
+                }.items()
+            ),
             *(
                 models.Index(fields=["-saved_at", "-step"], condition=rare, name=name)
                 for name, rare in {
@@ -120,6 +140,7 @@ class Manifest(models.Model):
         Checkpoint, models.CASCADE, primary_key=True, related_name="manifest"
     )
     # [{path, size, digest}], from the writer or else from the first sound verification.
+    # A long list is dropped once the checkpoint is deleted.
     files = models.JSONField(default=list)
     # Tensor statistics, which the next checkpoint is compared with.
     profile = models.JSONField(null=True)
@@ -143,7 +164,7 @@ class Copy(models.Model):
     findings = models.JSONField(default=list)
     # For a node-local copy, which the server cannot read: {path: host}.
     hosts = models.JSONField(default=dict)
-    # {path: mtime or ETag} as first read or last found sound, to tell overwritten from damaged.
+    # {path: mtime or ETag} as first read or last found sound, to tell whether a file has changed.
     versions = models.JSONField(default=dict)
     # Set by retention: the end of the grace period.
     delete_after = models.DateTimeField(null=True)

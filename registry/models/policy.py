@@ -3,8 +3,7 @@ from django.utils import timezone
 
 from kb.models.run import Run
 from registry.models.checkpoint import Checkpoint
-
-MIN_KEPT = 3
+from registry.rules.retention import MIN_KEPT
 
 
 class RunPolicy(models.Model):

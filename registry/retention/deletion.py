@@ -1,24 +1,45 @@
 """Carrying out a plan: after a grace period, and after a second look under the lock."""
 
 from contextlib import suppress
+from dataclasses import dataclass, field
 from datetime import timedelta
 
 from django.conf import settings
 from django.db import transaction
+from django.db.models import Count, Q, QuerySet
 from django.utils import timezone
 
 from kb import jobs
 from kb.locks import lock_history
 from kb.models.run import Run
 from registry import marks
-from registry.models.checkpoint import Copy, Manifest, Status
+from registry.compaction import compact_soon
+from registry.models.checkpoint import Checkpoint, Copy, Status
 from registry.policies import policy_of
 from registry.retention.claims import unclaimed
-from registry.retention.planning import plan
+from registry.retention.planning import STORED, plan
+from registry.rules.retention import MIN_KEPT
 from registry.status import set_copy_status
-from registry.verification.queue import readable_copies
+from registry.verification.queue import queue_verification, readable_copies
 from trainkeep.manifest import MANIFEST_NAME, ManifestError, read_manifest
 from trainkeep.storage import NotFound, open_location
+
+
+@dataclass
+class Removal:
+    """The paths that were left on the storage, by the reason."""
+
+    changed: list[str] = field(default_factory=list)
+    claimed: list[str] = field(default_factory=list)
+
+
+def runs_with_surplus() -> QuerySet[Run]:
+    """The runs that have enough checkpoints for a plan to drop one, or one that did not count."""
+    stored = Checkpoint.objects.filter(status__in=STORED).values("run")
+    counts = stored.annotate(total=Count("id"), dated=Count("uncounted_since"))
+    return Run.objects.filter(
+        id__in=counts.filter(Q(total__gt=MIN_KEPT) | Q(dated__gt=0)).values("run")
+    )
 
 
 @transaction.atomic
@@ -30,18 +51,19 @@ def enforce(run: Run) -> int:
     lock_history()
     run = Run.objects.get(pk=run.pk)
     policy, now = policy_of(run), timezone.now()
-    dropped = {each.id for each in plan(run).delete} if policy.delete_enabled else set()
+    surplus = plan(run, store_dates=True).delete
+    dropped = {each.id for each in surplus} if policy.delete_enabled else set()
+    # Without versions, nothing says that the files there are the ones that were registered.
+    known = readable_copies().filter(checkpoint__run=run).exclude(versions={})
     deleted = 0
-    readable = readable_copies().filter(checkpoint__run=run)
-    for copy in readable.defer("versions", "findings"):
+    for copy in known.defer("versions", "findings"):
         due = copy.delete_after
         if copy.checkpoint_id not in dropped:
             due = None
         elif due is None:
             due = now + timedelta(seconds=policy.grace_seconds)
         elif due <= now:
-            set_copy_status(copy, Status.DELETED, "Deleted by retention.")
-            marks.record(copy.checkpoint, "deleted", f"Deleted {copy.uri}.", actor="retention")
+            set_copy_status(copy, Status.DELETED, "Retention is about to remove its files.")
             jobs.enqueue("delete_files", key=str(copy.id))
             deleted += 1
         if due != copy.delete_after:
@@ -49,27 +71,58 @@ def enforce(run: Run) -> int:
     return deleted
 
 
-def delete_files(copy: Copy) -> None:
-    """Remove a deleted copy's registered files, except any rewritten or claimed by another."""
-    registered = {file["path"] for file in copy.checkpoint.manifest.files}
+def delete_files(copy: Copy) -> Removal:
+    """Remove a copy's files, except those that another claims. If one has changed, remove none."""
+    # Where no sound reading gave a list, the files are the ones that were read.
+    registered = {file["path"] for file in copy.checkpoint.manifest.files} or set(copy.versions)
     location = open_location(copy.uri, settings.STORAGE_ROOTS)
-    with suppress(NotFound):
+    try:
         present = {info.path: info.version for info in location.files() if info.path in registered}
-        unchanged = [path for path in present if present[path] == copy.versions.get(path)]
-        paths = unclaimed(copy, {path: location.uri_of(path) for path in unchanged})
-        with suppress(ManifestError):
-            written = read_manifest(location)
-            described = {file.path for file in written.files} if written else None
-            if described == registered - {MANIFEST_NAME} and len(paths) == len(present):
-                paths.append(MANIFEST_NAME)
-        location.delete(paths)
+    except NotFound:
+        return Removal()
+    if changed := [path for path in present if present[path] != copy.versions.get(path)]:
+        return Removal(changed=changed)
+    paths = unclaimed(copy, {path: location.uri_of(path) for path in present})
+    claimed = sorted(present.keys() - paths)
+    with suppress(ManifestError):
+        written = read_manifest(location)
+        described = {file.path for file in written.files} if written else None
+        if described == registered - {MANIFEST_NAME} and not claimed:
+            paths.append(MANIFEST_NAME)
+    location.delete(paths)
+    return Removal(claimed=claimed)
 
 
-def forget_old_profiles() -> None:
-    """A deleted checkpoint serves as a baseline only until later ones are verified."""
-    now = timezone.now()
-    Manifest.objects.filter(
-        profile__isnull=False,
-        checkpoint__status=Status.DELETED,
-        checkpoint__saved_at__lt=now - timedelta(days=30),
-    ).update(profile=None)
+def record_removal(copy: Copy, removal: Removal) -> None:
+    """Say what became of the files. Needs the shared history lock."""
+    if removal.changed:
+        kind = "kept"
+        text = f"Did not delete {copy.uri}: {_some(removal.changed)} changed after the last check."
+        # Only a reading that finds the registered bytes gives it versions again.
+        Copy.objects.filter(id=copy.id).update(versions={})
+        set_copy_status(copy, Status.PENDING, text, revive=True)
+        queue_verification(copy)
+    else:
+        kind, text = "deleted", f"Deleted {copy.uri}."
+        if removal.claimed:
+            kind = "retired"
+            text = (
+                f"Retired {copy.uri}, and left {_some(removal.claimed)} there, "
+                "which another checkpoint has registered too."
+            )
+        detail = text if removal.claimed else "Deleted by retention."
+        set_copy_status(copy, Status.DELETED, detail, revive=True)
+        compact_soon()
+    marks.record(copy.checkpoint, kind, text, actor="retention")
+
+
+def record_failure(copy: Copy, error: str) -> None:
+    """The files could not be removed. Needs the shared history lock."""
+    text = f"Could not delete {copy.uri}: {error}"
+    set_copy_status(copy, Status.PENDING, text, revive=True)
+    queue_verification(copy)
+    marks.record(copy.checkpoint, "kept", text, actor="retention")
+
+
+def _some(paths: list[str]) -> str:
+    return paths[0] + (f" and {len(paths) - 1:,} more" if len(paths) > 1 else "")

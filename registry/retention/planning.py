@@ -1,10 +1,9 @@
-"""Which of a run's checkpoints to keep, and why."""
+"""A run's retention plan: gathers the facts that `rules.decide` needs, and stores its dates."""
 
-import math
 import uuid
-from collections.abc import Iterable, Iterator
+from collections import defaultdict
+from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import dataclass, field
-from datetime import datetime, timedelta
 from typing import Any
 
 from django.db.models import Q, QuerySet
@@ -12,155 +11,153 @@ from django.utils import timezone
 
 from kb import installation
 from kb.batches import batched
-from kb.idempotency import request_digest
-from kb.models.incident import Incident
 from kb.models.run import Run
-from registry import lineage, taint
+from registry import lineage
 from registry.models.attempt import Attempt
-from registry.models.checkpoint import UNDECIDED, Checkpoint, Copy, Hold, Manifest, Status, Tier
-from registry.models.policy import MIN_KEPT, RunPolicy
-from registry.models.taint import Taint
+from registry.models.checkpoint import GONE, UNDECIDED, Checkpoint, Copy, Hold, Status, Tier
+from registry.models.policy import RunPolicy
 from registry.policies import policy_of, standing_override
+from registry.rules import retention as rules
+from trainkeep.verify.basis import proves_damage
 
-# A verdict can be corrected and a branch taken up again, but seldom after a week.
-SECOND_THOUGHTS = timedelta(days=7)
+STORED = [status for status in Status if status not in GONE]
+_Checkpoints = dict[uuid.UUID, Checkpoint]
 
 
 @dataclass
 class Plan:
-    """Both lists are newest first."""
+    """The lists are newest first."""
 
     keep: list[tuple[Checkpoint, str]] = field(default_factory=list)
     delete: list[Checkpoint] = field(default_factory=list)
+    # Those of `keep` that stay until a person releases them.
+    awaiting_release: list[Checkpoint] = field(default_factory=list)
     # How far back from its newest safe checkpoint the run can still roll.
     horizon_seconds: float | None = None
 
 
-def plan(run: Run) -> Plan:
-    policy = policy_of(run)
-    present = (Status.VERIFIED, *UNDECIDED, Status.CORRUPT)
-    stored = run.checkpoints.filter(status__in=present).defer("findings", "metadata")
+def plan(run: Run, *, store_dates: bool = False) -> Plan:
+    """With `store_dates`, it also records which checkpoints have stopped or begun counting.
+
+    Until that is recorded, a checkpoint is taken to have stopped counting just now.
+    """
+    stored = run.checkpoints.filter(status__in=STORED).defer("findings", "metadata")
     checkpoints = {each.id: each for each in stored.order_by(*Checkpoint.NEWEST_FIRST)}
-    usable = _one_for_each_save(_usable(run, checkpoints), max(policy.keep_last, MIN_KEPT))
+    policy = policy_of(run)
+    decision = rules.decide(
+        _saves(run, checkpoints),
+        _lineage(run, checkpoints),
+        _attempts(run, checkpoints),
+        now=timezone.now(),
+        limits=rules.Limits(policy.keep_last, policy.keep_days),
+        safe_elsewhere=_safe_elsewhere(checkpoints),
+    )
+    if store_dates:
+        _store_dates(checkpoints, decision)
 
-    if len(usable) < MIN_KEPT:
-        reasons = dict.fromkeys(checkpoints, f"fewer than {MIN_KEPT} safe checkpoints")
-    else:
-        reasons = _in_doubt(run, checkpoints, usable) | _spaced(usable, policy)
+    reasons = decision.keep
     if not installation.is_active():
-        reasons = dict.fromkeys(checkpoints, "this installation is not activated") | reasons
-    reasons |= _in_use(run, checkpoints)
-    _keep_bases(checkpoints, reasons)
-
-    result = Plan()
-    for key, checkpoint in checkpoints.items():
-        if key in reasons:
-            result.keep.append((checkpoint, reasons[key]))
-        else:
-            result.delete.append(checkpoint)
-    if kept := [each.saved_at for each in usable if each.id in reasons]:
-        result.horizon_seconds = (max(kept) - min(kept)).total_seconds()
-    return result
+        reasons = dict.fromkeys(decision.delete, "this installation is not activated") | reasons
+    rows = checkpoints.values()
+    return Plan(
+        keep=[(each, reasons[each.id]) for each in rows if each.id in reasons],
+        delete=[each for each in rows if each.id not in reasons],
+        awaiting_release=[each for each in rows if each.id in decision.awaiting_release],
+        horizon_seconds=decision.horizon_seconds,
+    )
 
 
-def _usable(run: Run, checkpoints: dict[uuid.UUID, Checkpoint]) -> list[Checkpoint]:
-    """The safe checkpoints on the lineage that would outlive any node, newest first."""
-    segments = {segment.attempt.id: segment for segment in lineage.of_run(run)}
+def _saves(run: Run, checkpoints: _Checkpoints) -> list[rules.Save]:
     shared = Copy.objects.filter(hosts={}).exclude(tier=Tier.MEMORY)
     copies = _pointing_at(checkpoints, shared.values_list("checkpoint", "status"), "checkpoint")
     durable = {key for key, status in copies if status == Status.VERIFIED}
-
-    def whole(checkpoint: Checkpoint | None) -> bool:
-        while checkpoint:
-            if not checkpoint.safe:
-                return False
-            base_id = checkpoint.base_id
-            checkpoint = (checkpoints.get(base_id) or checkpoint.base) if base_id else None
-        return True
-
-    usable = [
-        checkpoint
-        for checkpoint in checkpoints.values()
-        if (segment := segments.get(checkpoint.attempt_id))
-        and segment.holds(checkpoint)
-        and whole(checkpoint)
+    unproven, in_use = _unproven(checkpoints), _in_use(run, checkpoints)
+    gone = run.checkpoints.filter(released=True, status__in=GONE).defer("findings", "metadata")
+    return [
+        rules.Save(
+            id=each.id,
+            attempt=each.attempt_id,
+            step=each.step,
+            saved_at=each.saved_at,
+            registered_at=each.registered_at,
+            bytes=_bytes(each, is_proven=each.id not in unproven),
+            tainted=each.tainted,
+            drill_failed=each.drill == "failed",
+            has_optimizer=each.has_optimizer,
+            durable=each.id in durable,
+            # Without digests, one step at one place is the only sign of the same files.
+            contents=each.contents or f"{each.step} {each.uri}",
+            base=each.base_id,
+            in_use=in_use.get(each.id, ""),
+            released=each.released,
+            uncounted_since=each.uncounted_since,
+        )
+        for each in (*checkpoints.values(), *gone)
     ]
-    return [each for each in usable if each.id in durable] or usable
 
 
-def _one_for_each_save(checkpoints: list[Checkpoint], needed: int) -> list[Checkpoint]:
-    """Files that were registered several times are still only one checkpoint to fall back on.
-
-    File lists are bulky, so they are compared only until `needed` different saves are found.
-    """
-    saves: list[Checkpoint] = []
-    seen: set[object] = set()
-    for checkpoint in checkpoints:
-        marks: set[object] = {(checkpoint.uri, checkpoint.step)}
-        if len(saves) < needed and (contents := _contents(checkpoint)):
-            marks.add(contents)
-        if seen.isdisjoint(marks):
-            saves.append(checkpoint)
-        seen |= marks
-    return saves
-
-
-def _contents(checkpoint: Checkpoint) -> str | None:
-    """The same for the same bytes under any name, as through a link."""
-    files = Manifest.objects.filter(checkpoint=checkpoint).values_list("files", flat=True).first()
-    return request_digest({"digests": sorted(file["digest"] for file in files)}) if files else None
-
-
-def _spaced(usable: list[Checkpoint], policy: RunPolicy) -> dict[uuid.UUID, str]:
-    """The last few, then the oldest of each span of ages, the spans doubling in length.
-
-    Keeping a span's oldest lets it age into the next span, so the far ones never run out.
-    """
-    newest = usable[0].saved_at
-    oldest_in_span = {}
-    for checkpoint in usable[policy.keep_last :]:
-        age = newest - checkpoint.saved_at
-        if age <= timedelta(days=policy.keep_days):
-            oldest_in_span[math.frexp(age.total_seconds())[1]] = checkpoint.id
-    reasons = dict.fromkeys(oldest_in_span.values(), "a fallback if corruption is found late")
-    last = usable[: max(policy.keep_last, MIN_KEPT)]
-    return reasons | {each.id: f"one of the last {len(last)} safe ones" for each in last}
-
-
-def _in_doubt(
-    run: Run, checkpoints: dict[uuid.UUID, Checkpoint], usable: list[Checkpoint]
-) -> dict[uuid.UUID, str]:
-    if taint.waiting_for(run):
-        return dict.fromkeys(checkpoints, "taint is waiting for confirmation")
-    open_taint = Taint.objects.filter(checkpoint__run=run, incident__status=Incident.Status.OPEN)
-    disputed = set(open_taint.values_list("checkpoint_id", flat=True))
-    counted = {each.id for each in usable}
-    recent = timezone.now() - SECOND_THOUGHTS
-    reasons = {}
-    for key, checkpoint in checkpoints.items():
-        if key not in counted and (reason := _doubt(checkpoint, key in disputed, recent)):
-            reasons[key] = reason
-    return reasons
-
-
-def _doubt(checkpoint: Checkpoint, disputed: bool, recent: datetime) -> str | None:
+def _bytes(checkpoint: Checkpoint, *, is_proven: bool) -> rules.Bytes:
+    if checkpoint.status == Status.CORRUPT:
+        return rules.Bytes.DAMAGED if is_proven else rules.Bytes.IMPLAUSIBLE
     if checkpoint.status in UNDECIDED:
-        return "not yet verified"
-    if disputed:
-        return "tainted by an open incident"
-    if checkpoint.saved_at < recent:
-        return None
-    return "recent, though it does not count" if checkpoint.safe else "unsafe, kept as evidence"
+        return rules.Bytes.UNCHECKED
+    return rules.Bytes.GONE if checkpoint.status in GONE else rules.Bytes.SOUND
 
 
-def _in_use(run: Run, checkpoints: dict[uuid.UUID, Checkpoint]) -> dict[uuid.UUID, str]:
+def _unproven(checkpoints: _Checkpoints) -> set[uuid.UUID]:
+    """The corrupt checkpoints that have a copy whose damage is not proven."""
+    corrupt = [key for key, each in checkpoints.items() if each.status == Status.CORRUPT]
+    copies = Copy.objects.exclude(status__in=GONE).values_list("checkpoint", "findings")
+    found = _pointing_at(corrupt, copies, "checkpoint")
+    return {key for key, findings in found if not proves_damage(findings)}
+
+
+def _lineage(run: Run, checkpoints: _Checkpoints) -> list[uuid.UUID]:
+    with_files = {each.attempt_id for each in checkpoints.values()}
+    return [
+        key
+        for segment in lineage.of_run(run)
+        if segment.attempt.id in with_files
+        for key in segment.checkpoints().filter(status__in=STORED).values_list("id", flat=True)
+    ]
+
+
+def _attempts(run: Run, checkpoints: _Checkpoints) -> list[rules.Attempt]:
     head = lineage.head_attempt(run)
-    starts = Attempt.objects.filter(~Q(run=run) | Q(id=head.id if head else None), implicit=False)
-    children = _pointing_at(checkpoints, starts.values_list("parent", "run__name"), "parent")
-    reasons = {
-        parent: "the latest attempt resumed from it" if name == run.name else f"forked by {name}"
-        for parent, name in children
+    last_registered = {
+        each.attempt_id: each.registered_at
+        for each in sorted(checkpoints.values(), key=lambda each: each.registered_at)
     }
+    attempts = []
+    for each in run.attempts.filter(implicit=False).defer("environment"):
+        news = (each.started_at, each.last_seen_at, each.ended_at, last_registered.get(each.id))
+        last_heard_at = None if each == head else max(filter(None, news))
+        attempts.append(rules.Attempt(each.id, each.parent_id, _ending(each), last_heard_at))
+    return attempts
+
+
+def _ending(attempt: Attempt) -> rules.Ending:
+    if attempt.reason in ("", Attempt.Reason.LOST):
+        return rules.Ending.UNKNOWN
+    is_completed = attempt.reason == Attempt.Reason.COMPLETED
+    return rules.Ending.COMPLETED if is_completed else rules.Ending.STOPPED
+
+
+def _safe_elsewhere(checkpoints: _Checkpoints) -> frozenset[Hashable]:
+    outside = {each.base_id for each in checkpoints.values() if each.base_id} - checkpoints.keys()
+    safe = set()
+    for base in _pointing_at(outside, Checkpoint.objects.defer("findings", "metadata"), "id"):
+        link = base
+        while link and link.safe:
+            link = link.base
+        if link is None:
+            safe.add(base.id)
+    return frozenset(safe)
+
+
+def _in_use(run: Run, checkpoints: _Checkpoints) -> dict[uuid.UUID, str]:
+    forks = Attempt.objects.filter(~Q(run=run), implicit=False).values_list("parent", "run__name")
+    reasons = {key: f"forked by {name}" for key, name in _pointing_at(checkpoints, forks, "parent")}
     elsewhere = Checkpoint.objects.filter(~Q(run=run), ~Q(status=Status.DELETED))
     bases = _pointing_at(checkpoints, elsewhere.values_list("base", flat=True), "base")
     reasons |= dict.fromkeys(bases, "a base in another run")
@@ -172,15 +169,17 @@ def _in_use(run: Run, checkpoints: dict[uuid.UUID, Checkpoint]) -> dict[uuid.UUI
     return reasons | {key: "pinned" for key, each in checkpoints.items() if each.pinned}
 
 
+def _store_dates(checkpoints: _Checkpoints, decision: rules.Decision) -> None:
+    changed = defaultdict(list)
+    for key, checkpoint in checkpoints.items():
+        if (since := decision.uncounted_since.get(key)) != checkpoint.uncounted_since:
+            changed[since].append(key)
+    for since, keys in changed.items():
+        for batch in batched(keys):
+            Checkpoint.objects.filter(id__in=batch).update(uncounted_since=since)
+
+
 def _pointing_at(ids: Iterable[uuid.UUID], rows: QuerySet[Any, Any], field: str) -> Iterator[Any]:
     """By id, since a join through the run would walk every checkpoint that it ever deleted."""
     for batch in batched(ids):
         yield from rows.filter(**{f"{field}__in": batch})
-
-
-def _keep_bases(checkpoints: dict[uuid.UUID, Checkpoint], reasons: dict[uuid.UUID, str]) -> None:
-    for key in list(reasons):
-        kept = checkpoints.get(key)
-        while kept and kept.base_id and kept.base_id not in reasons:
-            reasons[kept.base_id] = f"the base of {kept}"
-            kept = checkpoints.get(kept.base_id)

@@ -60,7 +60,7 @@ def mark_unchecked(copy: Copy, error: str) -> None:
 def _record_reading(copy: Copy, checkpoint: Checkpoint, report: Report, criteria: Criteria) -> None:
     sound = report.status == "verified"
     faithful = not any(finding.code in MISMATCH_CODES for finding in report.findings)
-    if sound or not copy.versions:
+    if faithful or copy.checked_at is None:
         copy.versions = {file.path: file.version for file in report.files}
         copy.save(update_fields=["versions"])
     if faithful:
@@ -74,6 +74,8 @@ def _record_reading(copy: Copy, checkpoint: Checkpoint, report: Report, criteria
     manifest = Manifest.objects.filter(checkpoint=checkpoint)
     if sound:
         manifest.update(profile=report.profile)
+        checkpoint.has_optimizer = report.profile["has_optimizer"] if report.tensor_count else None
+        checkpoint.save(update_fields=["has_optimizer"])
     set_copy_status(copy, report.status, "", _stored(report.findings))
     if sound and criteria.expected is None:
         files = [

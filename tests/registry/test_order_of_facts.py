@@ -13,7 +13,7 @@ from kb import incidents
 from kb.models.incident import Incident
 
 
-@pytest.mark.parametrize("order", itertools.permutations(["incident", "end", "spool"]))
+@pytest.mark.parametrize("order", list(itertools.permutations(["incident", "end", "spool"])))
 def test_an_incident_falls_on_an_attempt_whose_reports_were_still_in_the_spool(story, order):
     first = story.start(0)
     clean = story.save(100, 1, first)

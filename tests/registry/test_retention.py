@@ -1,10 +1,18 @@
-import pytest
+import os
+from datetime import timedelta
 
+import numpy
+import pytest
+from django.db.models import F
+
+from kb import jobs
+from kb.models.job import Job
 from kb.models.run import Run
 from registry import marks
 from registry.models.checkpoint import Checkpoint
 from registry.retention.deletion import enforce
 from tests.registry.story import describe, flip_bit, write_weights
+from workers.jobs import delete_files
 
 
 @pytest.fixture
@@ -26,6 +34,16 @@ def turn_on(story, grace_seconds=0):
 
 def second_look():
     return enforce(Run.objects.get(name="llm"))
+
+
+def let_days_pass(story, days):
+    jobs.enqueue("date_surplus")
+    story.run_jobs()
+    Checkpoint.objects.update(uncounted_since=F("uncounted_since") - timedelta(days=days))
+
+
+def events(story):
+    return [row["text"] for row in story.get("runs/llm/events/")["results"]]
 
 
 def on_disk(story, saved):
@@ -86,6 +104,110 @@ def test_only_registered_and_unchanged_files_are_deleted(story, saved):
     assert notes.exists()
     assert not story.files[saved[4]].parent.exists()
     assert story.checkpoint(saved[4])["status"] == "deleted"
+
+
+def test_a_file_that_was_left_for_its_new_mtime_is_not_called_deleted(story, saved):
+    touched = story.files[saved[3]]
+    os.utime(touched, (1e9, 1e9))
+    turn_on(story)
+
+    second_look()
+    story.run_jobs()
+
+    assert story.checkpoint(saved[3])["status"] == "verified"
+    said = [text for text in events(story) if str(touched.parent) in text]
+    assert said == [
+        f"Did not delete {touched.parent}: model.safetensors changed after the last check."
+    ]
+    assert f"Deleted {story.files[saved[4]].parent}." in events(story)
+
+
+def test_a_deletion_that_failed_is_not_called_deleted(story, saved):
+    turn_on(story)
+    second_look()
+    job = Job.objects.get(kind="delete_files", key=saved[3])
+    jobs.cancel(job.kind, job.key)
+    job.note = "Permission denied"
+
+    delete_files.give_up(job)
+    story.run_jobs()
+
+    assert story.checkpoint(saved[3])["status"] == "verified"
+    assert f"Could not delete {story.files[saved[3]].parent}: Permission denied" in events(story)
+
+
+@pytest.fixture
+def started_afresh(story):
+    """A run that completed weeks ago at step 4, and now has three saves of a start from nothing."""
+    first = story.start(0)
+    old = [story.save(step, step + 1, first) for step in range(5)]
+    story.end(first, 6, reason="completed")
+    second = story.start(1400)
+    for step in range(3):
+        story.save(step, 1401 + step, second)
+    return old
+
+
+def test_the_week_counts_from_when_a_checkpoint_stopped_counting(story, started_afresh):
+    assert steps(story, "delete") == []
+    let_days_pass(story, 6)
+    assert steps(story, "delete") == []
+    let_days_pass(story, 2)
+    assert steps(story, "delete") == [3, 2, 1, 0]
+
+
+def test_the_last_checkpoint_of_a_completed_attempt_waits_for_a_release(story, started_afresh):
+    let_days_pass(story, 400)
+    assert steps(story, "awaiting_release") == [4]
+
+    story.send("patch", f"checkpoints/{started_afresh[4]}/", {"released": True})
+    assert 4 not in steps(story, "delete")
+    let_days_pass(story, 8)
+
+    assert steps(story, "delete") == [4, 3, 2, 1, 0]
+
+
+def test_a_trainer_cannot_release(story, started_afresh, api_as):
+    route = f"/api/v1/checkpoints/{started_afresh[4]}/"
+    assert api_as("trainer").patch(route, {"released": True}).status_code == 403
+
+
+def test_only_proven_damage_leads_to_deletion(story, saved):
+    attempt = story.checkpoint(saved[0])["attempt"]
+    odd = story.save(12, 13, attempt, tensors={"fc1.weight": numpy.full((64, 64), numpy.nan)})
+    for step in (13, 14, 15):
+        story.save(step, step + 1, attempt)
+    flip_bit(story.files[saved[11]])
+    assert story.reverify(saved[11])["status"] == story.checkpoint(odd)["status"] == "corrupt"
+
+    let_days_pass(story, 400)
+
+    assert 11 in steps(story, "delete")
+    assert steps(story, "awaiting_release") == [12]
+
+
+def test_a_tainted_branch_is_kept_until_a_person_releases_it(story, saved):
+    story.incident("numerics", 12.5, suspect_since=9)
+    after = story.start(13, resumed_from=saved[7])
+    for step in (20, 21, 22):
+        story.save(step, step, after)
+    tainted = sorted(story.checkpoint(key)["step"] for key in story.tainted())[::-1]
+    let_days_pass(story, 400)
+    assert 11 in tainted
+    assert steps(story, "awaiting_release") == tainted
+
+    story.send("post", "runs/llm/retention/release-suspects/")
+    let_days_pass(story, 8)
+
+    assert set(tainted) <= set(steps(story, "delete"))
+
+
+def test_the_plan_is_the_same_with_one_save_dated_a_year_ahead(story):
+    attempt = story.start(0)
+    for step in range(12):
+        story.save(step, 24 * 400 if step == 3 else step + 1, attempt)
+
+    assert set(steps(story, "keep")) == {11, 10, 9, 7, 2, 0}
 
 
 def test_taint_during_the_grace_period_saves_the_older_checkpoints(story, saved):

@@ -7,16 +7,17 @@ from django.db import transaction
 from kb import installation
 from kb.jobs import Lease, Retry
 from kb.locks import lock_history
-from registry.models.checkpoint import Copy
+from kb.models.job import Job
+from registry.models.checkpoint import Copy, Status
 from registry.retention.calling_off import call_off_deletion
-from registry.retention.deletion import delete_files
+from registry.retention.deletion import delete_files, record_failure, record_removal
 from trainkeep.storage import Unreachable
 
 LONG = True
 
 
 def run(lease: Lease) -> None:
-    for copy in Copy.objects.filter(id=lease.job.key):
+    for copy in Copy.objects.filter(id=lease.job.key, status=Status.DELETED):
         if not installation.is_active():
             with transaction.atomic():
                 lock_history()
@@ -24,8 +25,16 @@ def run(lease: Lease) -> None:
                     call_off_deletion(copy)
             return
         try:
-            delete_files(copy)
+            removal = delete_files(copy)
         except Unreachable as error:
             raise Retry(str(error), timedelta(seconds=min(10 * lease.job.tries, 3600))) from error
-    with lease.commit():
-        return
+        with lease.commit():
+            lock_history(shared=True)
+            record_removal(copy, removal)
+
+
+@transaction.atomic
+def give_up(job: Job) -> None:
+    lock_history(shared=True)
+    for copy in Copy.objects.filter(id=job.key, status=Status.DELETED):
+        record_failure(copy, job.note)

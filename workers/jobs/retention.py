@@ -4,7 +4,7 @@ from datetime import timedelta
 
 from kb.jobs import Lease
 from kb.models.run import Run
-from registry.retention.deletion import enforce, forget_old_profiles
+from registry.retention.deletion import enforce
 from trainkeep_site.core.config import config
 
 EVERY = timedelta(seconds=config().retention_seconds)
@@ -15,5 +15,3 @@ def run(lease: Lease) -> None:
     for each in Run.objects.filter(policy__delete_enabled=True):
         with lease.held():
             enforce(each)
-    with lease.commit():
-        forget_old_profiles()

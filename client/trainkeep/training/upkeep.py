@@ -63,4 +63,9 @@ class Upkeep:
         self._link.reporter.rotated(uri)
         # Until the registry knows, it may still offer this checkpoint; the spool sees to that.
         self._link.reporter.flush(30.0)
-        open_location(uri).delete([*(record.path for record in manifest.files), MANIFEST_NAME])
+        try:
+            open_location(uri).delete([*(record.path for record in manifest.files), MANIFEST_NAME])
+        except (TrainkeepError, OSError):
+            # If the files are still whole, the registry must not go on calling them deleted.
+            self._link.reporter.send("POST", route("checkpoints", checkpoint, "verify"))
+            raise

@@ -7,7 +7,8 @@ from django.db.models import Q
 from kb.text import counted
 from registry.models.checkpoint import Checkpoint, Status
 from registry.models.drill import Drill, DrillSchedule, DrillStatus
-from registry.models.policy import MIN_KEPT, RunPolicy
+from registry.models.policy import RunPolicy
+from registry.rules.retention import MIN_KEPT
 from trainkeep.reliability import DAY, spoken_duration
 from workers.figures import shapes
 from workers.figures.audit.scope import (

@@ -1,0 +1,15 @@
+"""Shrinks the records of deleted checkpoints."""
+
+from datetime import timedelta
+
+from kb.jobs import Lease
+from registry.compaction import compact, uncompacted
+
+EVERY = timedelta(minutes=10)
+LONG = True
+
+
+def run(lease: Lease) -> None:
+    for checkpoint_id in list(uncompacted().values_list("id", flat=True)):
+        with lease.held():
+            compact(checkpoint_id)
