@@ -15,7 +15,7 @@ from typing import Any
 
 from trainkeep.drill import current_drill
 from trainkeep.errors import TrainkeepError
-from trainkeep.training import handover, launch, watcher
+from trainkeep.training import clock, handover, launch, watcher
 from trainkeep.training.command_line import add_resume_options, open_link
 from trainkeep.training.errors import NoSafeCheckpoint
 from trainkeep.training.link import Link
@@ -75,6 +75,8 @@ def _supervise(
     link.reporter.start()
     notes = handover.Handover.of(link.home, attempt)
     environment = {**os.environ, **plan["environment"], handover.VARIABLE: str(notes.path)}
+    if link.client and link.client.offset.seconds is not None:
+        environment[clock.OFFSET_VARIABLE] = str(link.client.offset.seconds)
     if args.checkpoint_dir:
         environment["TRAINKEEP_SPOOL_DIR"] = str(link.home.parent)
     watches = args.watch and is_leader

@@ -48,6 +48,7 @@ def run(args: argparse.Namespace) -> int:
         args.directory,
         args.run,
         attempt=os.environ.get("TRAINKEEP_ATTEMPT"),
+        is_beside_trainer=args.watch or "TRAINKEEP_ATTEMPT" in os.environ,
         settle_seconds=args.settle,
         say=_say,
     )

@@ -4,6 +4,7 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -21,18 +22,22 @@ from trainkeep.storage import (
 )
 from trainkeep.storage.uris import is_within
 from trainkeep.training.client import Client, RequestRefused, parse_timestamp, route, timestamp
+from trainkeep.training.clock import RESOLUTION_SECONDS, storage_offset
 
 _SAME_MOMENT = 0.001
+# In the metadata of a checkpoint whose time was corrected: no two scans measure the same offset.
+_FILE_TIME = "trainkeep_file_time"
 
 
 @dataclass
 class _Known:
-    """A checkpoint that the registry has."""
+    """A checkpoint that the registry has. Its times are by the clock that dates the files."""
 
     id: str
     step: int
     saved_at: float
     registered_at: float
+    saved_at_on_record: float  # By the server's clock.
     is_live: bool
 
 
@@ -46,6 +51,7 @@ class Registrar:
         run: str,
         *,
         attempt: str | None,
+        is_beside_trainer: bool,
         settle_seconds: float,
         say: Callable[[str], None],
     ) -> None:
@@ -53,6 +59,7 @@ class Registrar:
         self._uri = normalize_uri(uri)
         self._run = run
         self._attempt = attempt
+        self._is_beside_trainer = is_beside_trainer
         self._settle_seconds = settle_seconds
         self._say = say
         self._known: dict[str, list[_Known]] = {}
@@ -85,6 +92,18 @@ class Registrar:
     def summary(self) -> str:
         return f"{len(self._last_found or ())} found in {self._uri}, {self._registered} new"
 
+    @cached_property
+    def _offset(self) -> float:
+        """What to add to a file's time to get the server's."""
+        if is_s3(self._uri) or (to_server := self._client.measured_offset()) is None:
+            return 0.0
+        to_storage = storage_offset(self._uri)
+        # Where files are dated by their writer's clock, this node's matters only if it wrote them.
+        if to_storage is None or not (to_storage or self._is_beside_trainer):
+            return 0.0
+        offset = to_server - to_storage
+        return offset if not to_storage or abs(offset) > 2 * RESOLUTION_SECONDS else 0.0
+
     def _place(self, candidate: Candidate) -> str:
         return f"{self._uri}/{candidate.path}".rstrip("/")
 
@@ -100,14 +119,17 @@ class Registrar:
         for row in self._client.results("checkpoints/", run=self._run):
             place = normalize_uri(row["uri"])
             if is_within(place, self._uri) and row["tier"] == "remote":
-                times = (parse_timestamp(row["saved_at"]), parse_timestamp(row["registered_at"]))
+                on_record = parse_timestamp(row["saved_at"])
+                saved_at = row["metadata"].get(_FILE_TIME, on_record - self._offset)
+                times = (saved_at, parse_timestamp(row["registered_at"]) - self._offset, on_record)
                 is_live = row["status"] not in ("deleted", "missing")
                 known.setdefault(place, []).append(_Known(row["id"], row["step"], *times, is_live))
         return known
 
     def _consider(self, location: Location, candidate: Candidate) -> float:
         known = self._known.get(self._place(candidate), [])
-        if any(abs(each.saved_at - candidate.saved_at) < _SAME_MOMENT for each in known):
+        moments = [moment for each in known for moment in (each.saved_at, each.saved_at_on_record)]
+        if any(abs(moment - candidate.saved_at) < _SAME_MOMENT for moment in moments):
             self._done.add(candidate)
             return 0.0
         first_seen, readiness = self._seen[candidate]
@@ -132,7 +154,10 @@ class Registrar:
     def _register(self, candidate: Candidate, step: int) -> None:
         place = self._place(candidate)
         body: dict[str, Any] = {"run": self._run, "step": step, "uri": place}
-        body["saved_at"] = timestamp(candidate.saved_at)
+        on_record = candidate.saved_at + self._offset
+        body["saved_at"] = timestamp(on_record)
+        if self._offset:
+            body["metadata"] = {_FILE_TIME: candidate.saved_at}
         if self._was_saved_by_our_attempt(candidate):
             body["attempt"] = self._attempt
         if candidate.shares_directory:
@@ -146,7 +171,7 @@ class Registrar:
             self.refusals += 1
             self._tell(candidate, f"refused: {refusal}")
             return
-        known = _Known(answer["id"], step, candidate.saved_at, time.time(), is_live=True)
+        known = _Known(answer["id"], step, candidate.saved_at, time.time(), on_record, is_live=True)
         self._known.setdefault(place, []).append(known)
         self._registered += 1
         self._tell(candidate, f"registered as step {step}, {answer['id']}")
@@ -159,7 +184,7 @@ class Registrar:
             attempt = self._client.get(route("runs", self._run, "attempts", self._attempt))
         except RequestRefused:
             return False
-        return parse_timestamp(attempt["started_at"]) <= candidate.saved_at
+        return parse_timestamp(attempt["started_at"]) <= candidate.saved_at + self._offset
 
     def _report_gone(self, location: Location, found: list[Candidate]) -> None:
         newest = max((candidate.saved_at for candidate in found), default=0.0)
@@ -179,7 +204,7 @@ class Registrar:
                     continue
                 name = place.removeprefix(location.uri + "/")
                 if known.saved_at < newest:
-                    body = {"uri": place, "at": timestamp(known.saved_at + _SAME_MOMENT)}
+                    body = {"uri": place, "at": timestamp(known.saved_at_on_record + _SAME_MOMENT)}
                     self._client.post(route("runs", self._run, "rotated"), body)
                     self._say(f"{name}: step {known.step} was rotated away")
                     known.is_live = False

@@ -82,7 +82,7 @@ class Attempt:
         else:
             self._reporter.attempt = opening["id"]
             if "started_at" in opening:  # The wrapper's own request may wait in another spool.
-                self._reporter.open_attempt(**opening)
+                self._reporter.open_attempt(**{"clock": {}, **opening})
             self._reporter.update_attempt(**facts)
         if self._handover:
             self._handover.note(attempt=self._reporter.attempt, reason=None, explained=False)

@@ -12,6 +12,7 @@ from typing import Any
 
 from trainkeep._version import __version__
 from trainkeep.errors import TrainkeepError
+from trainkeep.training import clock
 
 _API_PREFIX = "/api/v1"
 _TRY_AGAIN_STATUSES = frozenset({408, 425, 429})
@@ -53,9 +54,8 @@ def route(*parts: object) -> str:
 
 def timestamp(seconds: float | None = None) -> str:
     """A Unix time (by default, now) as the API spells times."""
-    if seconds is None:
-        return datetime.now(timezone.utc).isoformat()
-    return datetime.fromtimestamp(seconds, timezone.utc).isoformat()
+    moment = clock.now() if seconds is None else seconds
+    return datetime.fromtimestamp(moment, timezone.utc).isoformat()
 
 
 def parse_timestamp(text: str) -> float:
@@ -80,6 +80,7 @@ class Client:
     ) -> None:
         self.url = _server_url(url or os.environ.get("TRAINKEEP_URL", ""))
         self.timeout = timeout
+        self.offset = clock.ServerOffset()
         self._token = (token or os.environ.get("TRAINKEEP_TOKEN", "")).strip()
         if not self._token:
             raise NotConfigured("No token: set TRAINKEEP_TOKEN (see `trainkeep token create`).")
@@ -88,7 +89,15 @@ class Client:
         self._opener = urllib.request.build_opener(_NoRedirects)
 
     def with_timeout(self, seconds: float) -> "Client":
-        return Client(self.url, self._token, timeout=seconds)
+        other = Client(self.url, self._token, timeout=seconds)
+        other.offset = self.offset
+        return other
+
+    def measured_offset(self) -> float | None:
+        """The offset to the server's clock, asked for if need be. None if answers have no date."""
+        if self.offset.seconds is None:
+            self.get("runs/", limit=1)
+        return self.offset.seconds
 
     def get(self, path: str, **query: object) -> Any:
         """Query parameters that are None are left out."""
@@ -154,8 +163,10 @@ class Client:
             ) from None
 
     def _exchange(self, request: urllib.request.Request) -> tuple[int, bytes]:
+        asked_at = clock.now()
         try:
             with self._opener.open(request, timeout=self.timeout) as response:
+                self.offset.observe(response.headers.get("Date"), asked_at, clock.now())
                 return response.status, response.read()
         except urllib.error.HTTPError as error:
             with error:

@@ -2,7 +2,6 @@
 
 import logging
 import shutil
-import time
 from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import dataclass, field
@@ -17,6 +16,7 @@ from trainkeep.manifest import (
     write_manifest,
 )
 from trainkeep.storage import Changed, NotFound, is_s3, open_location
+from trainkeep.training import clock
 from trainkeep.training.background import Background
 from trainkeep.training.client import route, timestamp
 from trainkeep.training.disk import sync
@@ -38,7 +38,7 @@ class Checkpoint:
     id: str
     step: int
     uri: str
-    _saved_at: float = field(default_factory=time.time, repr=False)
+    _saved_at: float = field(default_factory=clock.now, repr=False)
     _done: "Future[Any]" = field(default_factory=Future, repr=False)
 
     def wait(self) -> None:
@@ -213,10 +213,10 @@ class Committer:
             body = {**body, "files": files}
         elif not is_s3(draft.source):
             raise SaveFailed(f"{draft.source} holds no files")
-        note_intent(self._link, body, checkpoint._saved_at)
+        intent = note_intent(self._link, body, checkpoint._saved_at)
         if draft.source != checkpoint.uri:
             _publish(checkpoint, Path(draft.source), [FileRecord.from_dict(each) for each in files])
-        register(self._link, body, checkpoint._saved_at)
+        register(self._link, intent)
         self._registered.add(checkpoint.id)
         self._after_commit()
 

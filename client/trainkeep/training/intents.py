@@ -15,22 +15,25 @@ from trainkeep.training.loading import report_copy
 logger = logging.getLogger("trainkeep")
 
 
-def note_intent(link: Link, registration: dict[str, Any], saved_at: float) -> None:
+def note_intent(link: Link, registration: dict[str, Any], saved_at: float) -> dict[str, Any]:
+    intent = {"body": registration, "saved_at": saved_at, "clock": link.reporter.clock_note()}
     try:
-        write_record(_path(link, registration["id"]), {"body": registration, "saved_at": saved_at})
+        write_record(_path(link, registration["id"]), intent)
     except OSError as error:
         logger.warning("Cannot write in %s: %s", link.home, error)
+    return intent
 
 
 def drop_intent(link: Link, checkpoint: str) -> None:
     _path(link, checkpoint).unlink(missing_ok=True)
 
 
-def register(link: Link, registration: dict[str, Any], saved_at: float) -> None:
-    link.reporter.send("POST", "checkpoints/", **registration)
+def register(link: Link, intent: dict[str, Any]) -> None:
+    registration = intent["body"]
+    link.reporter.send("POST", "checkpoints/", clock=intent.get("clock") or {}, **registration)
     # A checkpoint's first copy has its id.
     report_shards(link, registration["id"], registration["id"], registration.get("files", []))
-    link.journal.saved(registration, saved_at)
+    link.journal.saved(registration, intent["saved_at"])
     drop_intent(link, registration["id"])
 
 
@@ -53,7 +56,7 @@ def recover(link: Link, *, is_new_start: bool = False) -> None:
         try:
             intent = read_record(path)
             if intent and _exists(intent["body"]["uri"]):
-                register(link, intent["body"], intent["saved_at"])
+                register(link, intent)
             elif is_new_start:
                 path.unlink(missing_ok=True)
         except TrainkeepError as error:

@@ -21,6 +21,7 @@ from trainkeep.drill.recorder import Recorder
 from trainkeep.storage import normalize_uri
 from trainkeep.training.attempt import Attempt
 from trainkeep.training.client import timestamp
+from trainkeep.training.clock import now
 from trainkeep.training.commit import Checkpoint, Committer, Draft
 from trainkeep.training.guards import Judge
 from trainkeep.training.loading import local_path
@@ -113,7 +114,7 @@ class RealJob:
         rotate: bool,
         insist: bool,
     ) -> None:
-        started_at = time.time()
+        started_at = now()
         self.directory, self._options = directory, options
         self.ranks = ranks = Ranks()
         self.link = link = make_link(options, directory)

@@ -31,9 +31,13 @@ class Journal:
     def answered(self, outcome: str) -> None:
         self._change(lambda notes: notes.update(heard_at=time.time(), outcome=outcome))
 
-    def told(self, origin: str) -> None:
-        """The user chose where to begin: a URI, or "" for step 0. The next save clears it."""
-        self._change(lambda notes: notes.update(told={"origin": origin, "at": time.time()}))
+    def told(self, origin: str, registered: Iterable[str]) -> None:
+        """The user chose where to begin: a URI, or "" for step 0. The next save clears it.
+
+        `registered` are the ids of the run's latest checkpoints at this moment.
+        """
+        told = {"origin": origin, "registered": sorted(registered)}
+        self._change(lambda notes: notes.update(told=told))
 
     def resumed(self, checkpoint: dict[str, Any] | None) -> None:
         """What is newer than this checkpoint now lies on an abandoned branch."""
@@ -46,6 +50,8 @@ class Journal:
             elif checkpoint["id"] in ids:
                 notes["lineage"] = notes["lineage"][ids.index(checkpoint["id"]) :]
                 notes["lineage"][0]["suspect"] = None
+                for entry in notes["lineage"]:  # They precede this start, whatever a clock says.
+                    entry["saved_at"] = 0.0
             else:
                 chain = [checkpoint, *reversed(checkpoint["bases"])]
                 notes["lineage"] = [_entry(each, saved_at=0.0) for each in chain]
@@ -61,7 +67,9 @@ class Journal:
         def add(notes: dict[str, Any]) -> None:
             if all(entry["id"] != checkpoint["id"] for entry in notes["lineage"]):
                 others = [each for each in notes["lineage"] if each["uri"] != checkpoint["uri"]]
-                notes["lineage"] = _newest_and_their_bases([_entry(checkpoint, saved_at), *others])
+                # By step, since a save that a kill left unreported may be noted after a later one.
+                chain = sorted([_entry(checkpoint, saved_at), *others], key=lambda e: -e["step"])
+                notes["lineage"] = _newest_and_their_bases(chain)
                 notes["told"] = None
                 # A guard can trip while the last save is still being hashed.
                 _spread_taint(notes)
@@ -69,6 +77,8 @@ class Journal:
         self._change(add)
 
     def taint_since(self, moment: float) -> None:
+        """What this start has saved since then, by its own clock, is tainted."""
+
         def mark(notes: dict[str, Any]) -> None:
             notes["tainted_since"] = min(moment, notes.get("tainted_since") or moment)
             _spread_taint(notes)

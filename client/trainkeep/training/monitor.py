@@ -2,7 +2,6 @@
 
 import logging
 import math
-import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -12,6 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from trainkeep.training.clock import now
 from trainkeep.training.guards import Guards, Judge, Trip
 from trainkeep.training.meter import (
     COLUMNS,
@@ -67,7 +67,7 @@ class Monitor:
         self._shards = shard_count(model, ranks.size)
         self.clock = Clock(self._weights[0].device if self._weights else torch.device("cpu"))
         self._step = step
-        self._began_at = time.time()
+        self._began_at = now()
         self._ended_at: deque[tuple[int, float]] = deque(maxlen=_REMEMBERED_STEPS)
         self._reading = Reading(self.clock.mark())
         self._readings: list[Reading] = []
@@ -138,7 +138,7 @@ class Monitor:
             self._responder.note_skip(step)
         self._reading, self._backward_ended = Reading(reading.ended), None
         self._readings.append(reading)
-        self._ended_at.append((step, time.time()))
+        self._ended_at.append((step, now()))
         self._telemetry.progress("training", step)
         self._read_window()
         every = self._limits.check_every

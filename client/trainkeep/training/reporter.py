@@ -11,6 +11,7 @@ from typing import Any
 from trainkeep.errors import TrainkeepError
 from trainkeep.times import parse_duration
 from trainkeep.training.client import Client, route, timestamp
+from trainkeep.training.clock_correction import ClockNote
 from trainkeep.training.spool import Spool
 
 logger = logging.getLogger("trainkeep")
@@ -44,11 +45,24 @@ class Reporter:
                 daemon=True,
             ).start()
 
-    def send(self, method: str, path: str, *, is_vital: bool = False, **fields: Any) -> None:
-        """Fields that are None are left out."""
+    def clock_note(self) -> ClockNote | None:
+        """To keep with a request that another process may have to send again."""
+        return self.spool.clock.note(self.client) if self.client else None
+
+    def send(
+        self,
+        method: str,
+        path: str,
+        *,
+        is_vital: bool = False,
+        clock: ClockNote | None = None,
+        **fields: Any,
+    ) -> None:
+        """Fields that are None are left out. Times are this process's, unless `clock` is given."""
         if self.client:
             body = {name: value for name, value in fields.items() if value is not None}
-            self.spool.put(method, path, body, is_vital=is_vital)
+            clock = self.clock_note() if clock is None else clock
+            self.spool.put(method, path, body, is_vital=is_vital, clock=clock)
             if not self._failing:
                 self._wake.set()
 

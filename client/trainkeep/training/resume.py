@@ -14,7 +14,6 @@ from trainkeep.training.client import (
     Client,
     RequestRefused,
     ServerUnavailable,
-    parse_timestamp,
     route,
 )
 from trainkeep.training.errors import NoSafeCheckpoint, ResumeUndecided
@@ -131,15 +130,29 @@ class Resolver:
 
     def is_still_at(self, origin: str) -> bool:
         """Whether it is certain that the job which was told to begin there has saved nothing."""
-        told, client = self._link.journal.read().get("told"), self._link.client
+        told = self._link.journal.read().get("told")
         if not told or told["origin"] != origin:
             return False
+        # A journal that the nodes do not share knows only of its own node's saves.
+        registered = self._latest_registered()
+        return registered is not None and registered <= set(told.get("registered", ()))
+
+    def note_told(self, origin: str) -> None:
+        known = {entry["id"] for entry in self._link.journal.read()["lineage"]}
+        self._link.journal.told(origin, self._latest_registered() or known)
+
+    def _latest_registered(self) -> set[str] | None:
+        """The ids of the run's latest checkpoints. None if the registry does not say."""
+        if self._link.client is None:
+            return set()
+        client = self._link.client.with_timeout(_SHORTEST_REQUEST_SECONDS)
         try:
-            # A journal that the nodes do not share knows only of its own node's saves.
-            newest = client.get("checkpoints/", run=self._link.run)["results"] if client else []
+            self._link.spool.deliver(client)
+            return {
+                each["id"] for each in client.get("checkpoints/", run=self._link.run)["results"]
+            }
         except TrainkeepError:
-            return False
-        return all(parse_timestamp(each["saved_at"]) < told["at"] for each in newest)
+            return None
 
     def _look_up(self, client: Client, uri: str) -> dict[str, Any] | None:
         for record in client.results("checkpoints/", run=self._link.run):

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from trainkeep.training.client import Client, RequestFailed, RequestRefused
+from trainkeep.training.clock_correction import ClockCorrection, ClockNote
 from trainkeep.training.disk import UnreadableRecord, read_record, write_record
 
 logger = logging.getLogger("trainkeep")
@@ -27,6 +28,7 @@ class Spool:
     def __init__(self, directory: Path) -> None:
         self.directory = directory / "spool"
         self.refused_directory = directory / "refused"
+        self.clock = ClockCorrection(directory)
         self._unwritten: deque[dict[str, Any]] = deque()
         self._writing = threading.Lock()
         self._delivering = threading.Lock()
@@ -34,14 +36,23 @@ class Spool:
         # The clock of the node that wrote the last request may be ahead of this one's.
         self._sequence = max((int(path.name[:20]) for path in self.waiting()), default=0)
 
-    def put(self, method: str, path: str, body: dict[str, Any], *, is_vital: bool = False) -> None:
+    def put(
+        self,
+        method: str,
+        path: str,
+        body: dict[str, Any],
+        *,
+        is_vital: bool = False,
+        clock: ClockNote | None = None,
+    ) -> None:
         """Never fails: while the disk is full or away, requests wait in memory.
 
-        Nothing overtakes a vital request, however long the server fails on it.
+        Nothing overtakes a vital request, however long the server fails on it. `clock` describes
+        the clock that the times in the body were read from.
         """
         with self._writing:
             self._unwritten.append(
-                {"method": method, "path": path, "body": body, "is_vital": is_vital}
+                {"method": method, "path": path, "body": body, "is_vital": is_vital, "clock": clock}
             )
             try:
                 while self._unwritten:
@@ -88,8 +99,9 @@ class Spool:
             file.unlink(missing_ok=True)
 
     def _send(self, client: Client, request: dict[str, Any], name: str) -> None:
+        body = self.clock.corrected_body(request, client)
         try:
-            client.request(request["method"], request["path"], request["body"])
+            client.request(request["method"], request["path"], body)
         except RequestRefused as refusal:
             # A bad token, or an answer from something else than trainkeep, can be put right.
             # Once the token has been seen to work, a 403 is about this request alone.

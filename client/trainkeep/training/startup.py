@@ -59,7 +59,7 @@ def find_resume_point(
     def choose() -> ResumePoint | None:
         # A requeue repeats the job's options, and must not throw away what it has saved since.
         if told is not None and (insist or not launch.is_restart() or resolver.is_still_at(told)):
-            link.journal.told(told)
+            resolver.note_told(told)
             return resolver.identify(told) if told else None
         point = resolver.choose()
         if point is None and told is None:

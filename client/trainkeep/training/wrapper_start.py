@@ -60,6 +60,7 @@ def _open_attempt(link: Link, args: argparse.Namespace, nodes: list[str]) -> dic
         "resumed_from": point.id if point else None,
         "fleet": args.fleet or os.environ.get("TRAINKEEP_FLEET") or None,
         "environment": launch.describe_launch(),
+        "clock": link.reporter.clock_note(),
     }
     link.reporter.open_attempt(**opening)
     link.journal.resumed(asdict(point) if point else None)
