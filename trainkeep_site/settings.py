@@ -42,6 +42,7 @@ MIDDLEWARE = [
     "django.middleware.security.SecurityMiddleware",
     "whitenoise.middleware.WhiteNoiseMiddleware",
     "trainkeep_site.http.headers.middleware",
+    "trainkeep_site.http.server_time.middleware",
     "django.contrib.sessions.middleware.SessionMiddleware",
     "trainkeep_site.http.url_checks.HostAndSlashChecks",
     "django.middleware.csrf.CsrfViewMiddleware",

@@ -51,14 +51,22 @@ def assert_times_are_true(run, began):
 )
 def test_the_offset_ignores_what_a_date_cannot_resolve(asked_at, answered_at, offset):
     measured = clock.ServerOffset()
-    measured.observe(None, asked_at, answered_at)
-    measured.observe("yesterday", asked_at, answered_at)
+    measured.observe({}, asked_at, answered_at)
+    measured.observe({"Date": "yesterday", "Trainkeep-Time": "nan"}, asked_at, answered_at)
     assert measured.seconds is None
 
-    measured.observe(formatdate(1000, usegmt=True), asked_at, answered_at)
-    measured.observe(formatdate(1010, usegmt=True), asked_at + 10.7, answered_at + 10.7)
+    measured.observe({"Date": formatdate(1000, usegmt=True)}, asked_at, answered_at)
+    measured.observe({"Date": formatdate(1010, usegmt=True)}, asked_at + 10.7, answered_at + 10.7)
 
     assert measured.seconds == offset
+
+
+def test_the_servers_own_time_is_finer_than_a_date():
+    measured = clock.ServerOffset()
+
+    measured.observe({"Date": formatdate(1000), "Trainkeep-Time": "1000.25"}, 1000.5, 1000.75)
+
+    assert measured.seconds == -0.5
 
 
 @pytest.mark.parametrize("skew", [120, -3600, YEAR])

@@ -166,7 +166,7 @@ class Client:
         asked_at = clock.now()
         try:
             with self._opener.open(request, timeout=self.timeout) as response:
-                self.offset.observe(response.headers.get("Date"), asked_at, clock.now())
+                self.offset.observe(response.headers, asked_at, clock.now())
                 return response.status, response.read()
         except urllib.error.HTTPError as error:
             with error:

@@ -7,14 +7,18 @@ import math
 import os
 import tempfile
 import time
+from collections.abc import Mapping
 from email.utils import parsedate_to_datetime
 from pathlib import Path
 
 # By which `trainkeep run` gives its offset to its command, so that both use the same one.
 OFFSET_VARIABLE = "TRAINKEEP_CLOCK_OFFSET"
+# The server's Unix time. `Date` stands in for it where a proxy drops it.
+TIME_HEADER = "Trainkeep-Time"
 # Of an HTTP date, and of the times on some file systems.
 RESOLUTION_SECONDS = 1.0
 
+_NEGLIGIBLE_SECONDS = 0.05
 _BOOTED_AT = time.time() - time.monotonic()
 
 
@@ -25,25 +29,31 @@ def now() -> float:
 
 
 class ServerOffset:
-    """Measured from the `Date` of the server's answers. `seconds` is None before the first."""
+    """Measured from the server's answers. `seconds` is None before the first."""
 
     def __init__(self) -> None:
         self.seconds: float | None = None
 
-    def observe(self, date: str | None, asked_at: float, answered_at: float) -> None:
-        try:
-            stated = parsedate_to_datetime(date or "").timestamp()
-        except ValueError:
-            return
-        # The date is rounded down, and was read at some moment during the request.
-        least, most = stated - answered_at, stated + RESOLUTION_SECONDS - asked_at
+    def observe(self, headers: Mapping[str, str], asked_at: float, answered_at: float) -> None:
+        if (stated := _number(headers.get(TIME_HEADER))) is not None:
+            rounding = 0.0
+        else:
+            try:
+                stated = parsedate_to_datetime(headers.get("Date", "")).timestamp()
+            except ValueError:
+                return
+            rounding = RESOLUTION_SECONDS
+        # The server read its clock at some moment during the request.
+        least, most = stated - answered_at, stated + rounding - asked_at
         # Times keep their order only while the offset stays the same, so it changes reluctantly.
-        held = _inherited_offset() if self.seconds is None else self.seconds
+        held = _number(os.environ.get(OFFSET_VARIABLE)) if self.seconds is None else self.seconds
         if held is not None and least - RESOLUTION_SECONDS <= held <= most + RESOLUTION_SECONDS:
             self.seconds = held
+        elif least - _NEGLIGIBLE_SECONDS <= 0 <= most + _NEGLIGIBLE_SECONDS:
+            self.seconds = 0.0
         else:
             # With the least, no corrected time lies in the server's future.
-            self.seconds = 0.0 if least <= 0 <= most else round(least, 3)
+            self.seconds = round(least, 6)
 
 
 def storage_offset(directory: str | Path) -> float | None:
@@ -51,17 +61,16 @@ def storage_offset(directory: str | Path) -> float | None:
     try:
         before = now()
         with tempfile.TemporaryFile(dir=directory, prefix=".tmp") as probe:
-            dated = os.fstat(probe.fileno()).st_mtime
+            dated, after = os.fstat(probe.fileno()).st_mtime, now()
     except OSError:
         return None
-    after = now()
     agrees = before - RESOLUTION_SECONDS <= dated <= after + RESOLUTION_SECONDS
     return 0.0 if agrees else round(dated - after, 3)
 
 
-def _inherited_offset() -> float | None:
+def _number(text: str | None) -> float | None:
     try:
-        seconds = float(os.environ.get(OFFSET_VARIABLE, ""))
+        number = float(text or "")
     except ValueError:
         return None
-    return seconds if math.isfinite(seconds) else None
+    return number if math.isfinite(number) else None

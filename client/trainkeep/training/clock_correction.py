@@ -87,7 +87,7 @@ def _read_decision(folder: Path) -> dict[str, Any] | None:
 
 
 def _decide(folder: Path, decision: dict[str, Any]) -> dict[str, Any]:
-    """Store it, unless another process was quicker: no rename replaces a folder with a file in it."""
+    """Store it, unless another process was quicker: no rename replaces a folder that is full."""
     draft = folder.with_name(f".{uuid.uuid4().hex}")
     with suppress(OSError):
         write_record(draft / "offset.json", decision)

@@ -148,11 +148,10 @@ class Resolver:
         client = self._link.client.with_timeout(_SHORTEST_REQUEST_SECONDS)
         try:
             self._link.spool.deliver(client)
-            return {
-                each["id"] for each in client.get("checkpoints/", run=self._link.run)["results"]
-            }
+            latest = client.get("checkpoints/", run=self._link.run)["results"]
         except TrainkeepError:
             return None
+        return {each["id"] for each in latest}
 
     def _look_up(self, client: Client, uri: str) -> dict[str, Any] | None:
         for record in client.results("checkpoints/", run=self._link.run):
@@ -254,7 +253,7 @@ class Resolver:
             logger.warning(
                 "Choosing without the registry, from what it said %s ago. "
                 "A checkpoint that was tainted since then will be taken for sound.",
-                _age(time.time() - notes["heard_at"]),
+                _age(max(0.0, time.time() - notes["heard_at"])),
             )
         skipped, known = [], {entry["id"]: entry for entry in notes["lineage"]}
         flaw_in = cache(lambda name: known[name]["suspect"] or self._flaw_in(known[name]))
