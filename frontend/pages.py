@@ -17,6 +17,7 @@ from django.utils.cache import add_never_cache_headers
 from django.utils.http import content_disposition_header, url_has_allowed_host_and_scheme
 from django.views.decorators.http import require_http_methods
 
+from kb.masking.notice import collect_masked
 from trainkeep.errors import TrainkeepError
 from trainkeep.times import TimeError, parse_zone
 
@@ -40,8 +41,10 @@ def page(
                 raise PermissionDenied(f"This needs the {role} role.")
             if "\0" in unquote(request.get_full_path()):
                 raise Http404
-            with timezone.override(_viewer_zone(request)):
+            with timezone.override(_viewer_zone(request)), collect_masked() as masked:
                 response = checked(request, **kwargs)
+            if masked:
+                _tell_of_masking(request, response, masked)
             add_never_cache_headers(response)
             return response
 
@@ -137,6 +140,13 @@ def has_role(request: HttpRequest, role: str) -> bool:
 def as_download(response: HttpResponseBase, filename: str) -> HttpResponseBase:
     response["Content-Disposition"] = content_disposition_header(True, filename) or "attachment"
     return response
+
+
+def _tell_of_masking(request: HttpRequest, response: HttpResponseBase, fields: set[str]) -> None:
+    # A page redirects once it has saved. Any other answer is a preview or a refusal.
+    if request.method == "POST" and response.status_code == 302:
+        names = ", ".join(sorted(fields)).replace("_", " ")
+        messages.warning(request, f"What looked like a secret was masked in: {names}.")
 
 
 def _is_local(url: str) -> bool:

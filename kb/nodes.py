@@ -16,7 +16,6 @@ from kb.models.fleet import Fleet, Node, NodeCheck
 from kb.models.incident import Incident
 from kb.signals import node_passed_check
 from kb.text import clean_text
-from trainkeep.diagnose import mask_secrets
 
 
 @transaction.atomic
@@ -65,7 +64,7 @@ def record_check(
     check = node.checks.create(
         kind=kind,
         passed=passed,
-        summary=mask_secrets(summary),
+        summary=summary,
         details=details or {},
         checked_at=checked_at or timezone.now(),
         actor=actor,

@@ -22,6 +22,10 @@ _WRITE_ERRORS = {
     413: "The body is too large.",
     415: "The body is of another type than this route takes.",
 }
+_MASKED_HEADER = {
+    "description": "The fields in which a secret was masked, if any. Also `masked` in the body.",
+    "schema": {"type": "string"},
+}
 ERROR_SCHEMA = {
     "type": "object",
     "required": ["error"],
@@ -64,6 +68,9 @@ class RouteSchema(AutoSchema):
             operation["responses"].setdefault(
                 str(status), {"description": meaning, "content": content}
             )
+        for status, answer in operation["responses"].items():
+            if self.method != "GET" and status.startswith("2"):
+                answer.setdefault("headers", {})["Trainkeep-Masked"] = _MASKED_HEADER
         return operation
 
     def get_operation_id(self) -> str:

@@ -5,6 +5,7 @@ from django.urls import path
 
 from frontend.forms.imports import ImportForm
 from frontend.pages import actor, form_page, posted, show_error
+from kb.masking.notice import collect_masked
 from registry.importers import FORMATS, import_file
 from trainkeep.errors import TrainkeepError
 
@@ -15,16 +16,19 @@ def import_page(request: HttpRequest, format: str = "csv") -> HttpResponseBase:
     if format not in FORMATS:
         raise Http404
     form, outcome = ImportForm(format, **posted(request)), None
+    masked: set[str] = set()
     if form.is_bound and form.is_valid():
         data, preview = form.cleaned_data["file"].read(), "store" not in request.POST
         try:
-            outcome = import_file(
-                format, data, form.options(), actor=actor(request), preview=preview
-            )
+            with collect_masked() as masked:
+                outcome = import_file(
+                    format, data, form.options(), actor=actor(request), preview=preview
+                )
         except (ValidationError, TrainkeepError) as error:
             show_error(form, error)
     context = {"form": form, "format": format, "formats": FORMATS, "outcome": outcome}
     context["skipped"] = outcome.skipped.most_common() if outcome else []
+    context["masked"] = sorted(masked)
     return render(request, "frontend/import.html", context)
 
 

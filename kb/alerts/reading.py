@@ -11,9 +11,10 @@ from django.utils import timezone
 
 from kb.importers.causes import cause_from_words
 from kb.incidents.rules import MAX_TITLE_LENGTH
+from kb.masking.values import masked
 from kb.models.fleet import Node
 from kb.names import MAX_NAME_LENGTH, NODE_NAME
-from kb.text import mask_details, storable
+from kb.text import storable
 from trainkeep.causes import CAUSES
 from trainkeep.diagnose import Diagnosis, diagnose
 from trainkeep.times import TimeError, parse_duration, parse_time
@@ -87,7 +88,7 @@ def read_alert(raw: Any) -> Firing:
 def _texts(given: Any) -> dict[str, str]:
     pairs = list(given.items())[:_MAX_LABELS] if isinstance(given, dict) else []
     texts = {_text(key): _text(value) for key, value in pairs if value not in (None, "")}
-    return {key[:100]: value[:1000] for key, value in mask_details(texts).items()}
+    return {key[:100]: value[:1000] for key, value in masked(texts, "labels").items()}
 
 
 def _text(value: Any) -> str:

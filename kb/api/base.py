@@ -11,6 +11,8 @@ from rest_framework.generics import GenericAPIView
 from rest_framework.pagination import CursorPagination
 from rest_framework.response import Response
 
+from kb.masking.notice import collect_masked
+
 Row = TypeVar("Row", bound=Model)
 
 
@@ -55,6 +57,13 @@ class ApiView(GenericAPIView):
     pagination_class = CursorPages
     ordering: tuple[str, ...] = ("-pk",)
 
+    def dispatch(self, request: Any, *args: Any, **kwargs: Any) -> Any:
+        with collect_masked() as masked:
+            response = super().dispatch(request, *args, **kwargs)
+        if masked and request.method != "GET" and response.status_code < 400:
+            _tell_of_masking(response, sorted(masked))
+        return response
+
     @property
     def actor(self) -> str:
         return str(self.request.user.get_username())
@@ -83,6 +92,12 @@ class ApiView(GenericAPIView):
     def visible(self, rows: QuerySet[Row], run_name: str = "run__name") -> QuerySet[Row]:
         allowed = getattr(self.request.user, "allowed_runs", None)
         return rows if allowed is None else rows.filter(**{f"{run_name}__in": allowed})
+
+
+def _tell_of_masking(response: Any, fields: list[str]) -> None:
+    response["Trainkeep-Masked"] = ", ".join(fields)
+    if isinstance(getattr(response, "data", None), dict):
+        response.data = {**response.data, "masked": fields}
 
 
 @functools.cache

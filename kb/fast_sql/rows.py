@@ -10,6 +10,8 @@ from typing import Any, TypeVar
 from django.db import models
 from django.db.models.base import ModelState
 
+from kb.masking.fields import Masking
+
 Row = TypeVar("Row", bound=models.Model)
 
 
@@ -34,6 +36,8 @@ def new(model: type[Row], **given: Any) -> Row:
 def stored_values(row: models.Model, vendor: str) -> list[Any]:
     """In the order of `stored_fields`."""
     values = vars(row)
+    for field in _masking_fields(type(row)):
+        field.pre_save(row, add=True)
     return [
         convert(value) if (value := values[name]) is not None and convert else value
         for name, convert in _converters(type(row), vendor)
@@ -59,6 +63,11 @@ def _defaults(model: type[models.Model]) -> tuple[dict[str, Any], list[tuple[str
     made = {f.attname: f.default for f in fields if f.has_default() and callable(f.default)}
     constant = {f.attname: f.get_default() for f in fields if f.attname not in made}
     return constant, list(made.items())
+
+
+@functools.cache
+def _masking_fields(model: type[models.Model]) -> list[Masking]:
+    return [field for field in stored_fields(model) if isinstance(field, Masking)]
 
 
 @functools.cache

@@ -14,12 +14,13 @@ from kb.incidents.drafts import lessons_of
 from kb.incidents.logs import Log, read_log
 from kb.incidents.rules import MAX_TITLE_LENGTH, clean_title
 from kb.incidents.storing import apply_changes, lock_surviving, values_of
+from kb.masking.files import masked_file
+from kb.masking.values import masked
 from kb.models.evidence import Evidence, EvidenceFile
 from kb.models.incident import Incident, TimelineEntry
 from kb.search.index import reindex
 from kb.text import check_text
 from trainkeep.causes import TAINTING_CAUSES
-from trainkeep.diagnose import mask_secrets
 
 MAX_FILE_BYTES = 25 * 2**20
 Added = tuple[Evidence, bool]
@@ -58,14 +59,12 @@ def add_log(
 def add_file(
     incident: Incident, name: str, content: bytes, *, actor: str, id: uuid.UUID | None = None
 ) -> Added:
-    """Attach a file. Plain text is masked like a log; anything else is kept as it is."""
+    """Attach a file. Its secrets are masked, also inside an archive."""
     if len(content) > MAX_FILE_BYTES:
         raise ValidationError(
             {"file": f"At most {MAX_FILE_BYTES >> 20} MiB. Link to a larger one."}
         )
-    if b"\0" not in content:
-        text = mask_secrets(content.decode(errors="surrogateescape"))
-        content = text.encode(errors="surrogateescape")
+    content = masked_file(content)
     name = re.split(r"[/\\]", name)[-1].strip() or "file"
     evidence = _evidence(Evidence.Kind.FILE, name, content, actor)
     return _add(
@@ -83,7 +82,7 @@ def add_link(
         _WebAddress()(check_text(url, "url"))
     except ValidationError:
         raise ValidationError({"url": "Expected an http:// or https:// address."}) from None
-    url = mask_secrets(url)
+    url = masked(url, "url")
     title = title or url[:MAX_TITLE_LENGTH]
     return _add(incident, _evidence(Evidence.Kind.LINK, title, url.encode(), actor, url=url), id)
 
@@ -101,7 +100,7 @@ def add_reference(
     """Attach a drill or a checkpoint. `text` is what it shows now, and what the digest covers."""
     if kind not in (Evidence.Kind.DRILL, Evidence.Kind.CHECKPOINT):
         raise ValidationError({"kind": "Must be drill or checkpoint."})
-    text = check_text(text, "text") or f"{kind} {reference}"
+    text = masked(check_text(text, "text"), "text") or f"{kind} {reference}"
     evidence = _evidence(kind, title, text.encode(), actor, text=text, reference=reference)
     return _add(incident, evidence, id)
 

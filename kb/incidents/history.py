@@ -14,11 +14,11 @@ from kb.incidents.logs import read_log
 from kb.incidents.rules import check_incident
 from kb.incidents.storing import settle_status
 from kb.inventory import ensure_nodes
+from kb.masking.values import masked
 from kb.models.fleet import Fleet
 from kb.models.incident import Incident, IncidentNode, IncidentTerms
 from kb.search.index import reindex, terms_of
 from kb.signals import history_changed
-from kb.text import mask_details
 
 _BATCH = 2_000
 
@@ -66,7 +66,7 @@ def _insert(fleet: Fleet, records: list[PastIncident], budgets: FleetBudgets, ac
     for record in records:
         incident = record.incident
         check_incident(incident)
-        incident.details = mask_details(incident.details)
+        incident.details = masked(incident.details, "details")
         incident.fleet = fleet
         incident.demo |= fleet.demo
         incident.created_by = incident.created_by or actor

@@ -5,8 +5,9 @@ from typing import Any
 
 from django.core.exceptions import ValidationError
 
+from kb.masking.values import masked
 from kb.signatures import diagnose_log
-from trainkeep.diagnose import Diagnosis, LogError, mask_secrets, read_text
+from trainkeep.diagnose import Diagnosis, LogError, read_text
 
 MAX_EXCERPT_CHARACTERS = 1_000_000
 MAX_LOG_BYTES = 64 * 2**20
@@ -44,4 +45,4 @@ def read_log(log: str | bytes | Log) -> Log:
             start = min(start, len(text) - len(text.split("\n", skipped)[-1]))
         first_line += text.count("\n", 0, start)
         text = text[start : start + MAX_EXCERPT_CHARACTERS]
-    return Log(mask_secrets(text), first_line, diagnosis)
+    return Log(masked(text, "log"), first_line, diagnosis)

@@ -8,8 +8,9 @@ from django.core.exceptions import ValidationError
 from django.utils import timezone
 
 from kb.budgets import TIMES
+from kb.masking.values import masked
 from kb.models.incident import Incident
-from kb.text import check_text, clean_text, mask_details
+from kb.text import check_text, clean_text
 from trainkeep.causes import CAUSES, TAINTING_CAUSES
 
 MAX_TITLE_LENGTH = 500
@@ -63,7 +64,7 @@ def clean_words(values: Mapping[str, Any]) -> dict[str, Any]:
     texts = [field for field in ("root_cause", "recovery_action") if values.get(field)]
     words: dict[str, Any] = {field: clean_text(values[field], field) for field in texts}
     if values.get("details"):
-        words["details"] = mask_details(values["details"])
+        words["details"] = masked(values["details"], "details")
     return words | ({"title": clean_title(values["title"])} if "title" in values else {})
 
 

@@ -1,5 +1,6 @@
 from django.db import models
 
+from kb.masking.fields import MaskedJSONField
 from kb.models.incident import Incident
 
 
@@ -11,7 +12,7 @@ class Alert(models.Model):
     incident = models.ForeignKey(Incident, models.CASCADE, related_name="alerts")
     name = models.CharField(max_length=200)
     host = models.CharField(max_length=200, blank=True)
-    labels = models.JSONField(default=dict)
+    labels = MaskedJSONField(default=dict)
     started_at = models.DateTimeField()
     resolved_at = models.DateTimeField(null=True, blank=True)
     # False for an alert about an event, such as an Xid, which ends whether or not all is well.

@@ -3,6 +3,7 @@ import uuid
 from django.db import models
 from django.utils import timezone
 
+from kb.masking.fields import MaskedCharField, MaskedJSONField
 from kb.models.incident import Incident
 
 
@@ -20,13 +21,13 @@ class Evidence(models.Model):
     request_digest = models.CharField(max_length=32, blank=True)
     incident = models.ForeignKey(Incident, models.CASCADE, related_name="evidence")
     kind = models.CharField(max_length=10, choices=Kind.choices)
-    title = models.CharField(max_length=500)
+    title = MaskedCharField(max_length=500)
     # A log's masked excerpt, or what a drill or a checkpoint showed when it was attached.
     text = models.TextField(blank=True)
     # The number that the excerpt's first line had in the whole log.
     first_line = models.PositiveIntegerField(default=1)
     # The telling lines, as [{line, text, file}].
-    marks = models.JSONField(default=list, blank=True)
+    marks = MaskedJSONField(default=list, blank=True)
     url = models.TextField(blank=True)
     # The id of the drill or the checkpoint. Those belong to the registry, so this is no key.
     reference = models.UUIDField(null=True, blank=True)

@@ -1,6 +1,8 @@
 from django.db import models
 from django.utils import timezone
 
+from kb.masking.fields import MaskedJSONField, MaskedTextField
+
 
 class Fleet(models.Model):
     """A set of nodes whose faults are counted together."""
@@ -70,13 +72,13 @@ class NodeEvent(models.Model):
     at = models.DateTimeField(default=timezone.now)
     previous_state = models.CharField(max_length=12, choices=Node.State.choices)
     state = models.CharField(max_length=12, choices=Node.State.choices)
-    reason = models.TextField(blank=True)
+    reason = MaskedTextField(blank=True)
     actor = models.CharField(max_length=200, blank=True)
     incident = models.ForeignKey("Incident", models.SET_NULL, null=True, related_name="+")
     # The name of a configured node command. Its success is null until it has run.
     command = models.CharField(max_length=20, blank=True)
     command_succeeded = models.BooleanField(null=True)
-    command_output = models.TextField(blank=True)
+    command_output = MaskedTextField(blank=True)
 
 
 class NodeCheck(models.Model):
@@ -92,8 +94,8 @@ class NodeCheck(models.Model):
     checked_at = models.DateTimeField(default=timezone.now)
     # Null when the check could not decide, for instance with no peer to compare with.
     passed = models.BooleanField(null=True)
-    summary = models.TextField(blank=True)
-    details = models.JSONField(default=dict)
+    summary = MaskedTextField(blank=True)
+    details = MaskedJSONField(default=dict)
     actor = models.CharField(max_length=200, blank=True)
 
     class Meta:

@@ -3,6 +3,7 @@ import uuid
 from django.db import models
 from django.utils import timezone
 
+from kb.masking.fields import MaskedCharField, MaskedJSONField, MaskedTextField
 from kb.models.fleet import Fleet, Node
 from kb.models.run import Run
 from trainkeep.causes import CAUSES
@@ -53,7 +54,7 @@ class Incident(models.Model):
 
     id = models.UUIDField(primary_key=True, default=uuid.uuid4)
     request_digest = models.CharField(max_length=32, blank=True)
-    title = models.CharField(max_length=500)
+    title = MaskedCharField(max_length=500)
     kind = models.CharField(max_length=10, choices=Kind.choices, default=Kind.UNPLANNED)
     cause = models.CharField(max_length=20, choices=CAUSES, default="unknown")
     status = models.CharField(max_length=10, choices=Status.choices, default=Status.OPEN)
@@ -81,12 +82,12 @@ class Incident(models.Model):
     # The names of the only runs that it may affect, until on-call confirms it. Null for any run.
     limited_to_runs = models.JSONField(null=True, blank=True)
 
-    root_cause = models.TextField(blank=True)
-    recovery_action = models.TextField(blank=True)
+    root_cause = MaskedTextField(blank=True)
+    recovery_action = MaskedTextField(blank=True)
     remedy = models.CharField(max_length=10, choices=Remedy.choices, blank=True)
     # From the diagnosis of a log: the signature that matched, and what it says to do.
     signature = models.CharField(max_length=200, blank=True)
-    advice = models.TextField(blank=True)
+    advice = MaskedTextField(blank=True)
     # Nothing noticed the fault before the NCCL timeout did.
     timeout_only = models.BooleanField(default=False)
     # Seconds allowed for each phase, as the fleet's budgets stood when the fault occurred.
@@ -96,7 +97,7 @@ class Incident(models.Model):
     )
     # Raised by every edit, so that an edit can say which state it was based on.
     version = models.PositiveIntegerField(default=1)
-    details = models.JSONField(default=dict, blank=True)
+    details = MaskedJSONField(default=dict, blank=True)
     game_day = models.BooleanField(default=False)
     demo = models.BooleanField(default=False)
     created_at = models.DateTimeField(default=timezone.now)
@@ -171,9 +172,9 @@ class TimelineEntry(models.Model):
     kind = models.CharField(max_length=10, choices=Kind.choices)
     at = models.DateTimeField(default=timezone.now)
     actor = models.CharField(max_length=200, blank=True)
-    text = models.TextField(blank=True)
+    text = MaskedTextField(blank=True)
     # {field: [old, new]}, and the incident's version once they were made.
-    changes = models.JSONField(default=dict, blank=True)
+    changes = MaskedJSONField(default=dict, blank=True)
     version = models.PositiveIntegerField(default=1)
 
     class Meta:

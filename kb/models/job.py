@@ -1,6 +1,8 @@
 from django.db import models
 from django.utils import timezone
 
+from kb.masking.fields import MaskedTextField
+
 
 class Job(models.Model):
     """One piece of background work. The row is the truth; the broker only wakes a worker."""
@@ -30,7 +32,7 @@ class Job(models.Model):
     lease_token = models.UUIDField(null=True)
     lease_until = models.DateTimeField(null=True)
     progress = models.FloatField(null=True)
-    note = models.TextField(blank=True)
+    note = MaskedTextField(blank=True)
 
     class Meta:
         constraints = [

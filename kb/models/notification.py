@@ -4,6 +4,8 @@ from urllib.parse import urlsplit
 from django.db import models
 from django.utils import timezone
 
+from kb.masking.fields import MaskedCharField, MaskedJSONField, MaskedTextField
+
 
 class Channel(models.Model):
     """Somewhere that notifications are sent."""
@@ -44,10 +46,10 @@ class Notification(models.Model):
     id = models.UUIDField(primary_key=True, default=uuid.uuid4)
     event = models.CharField(max_length=40)
     key = models.CharField(max_length=300)
-    title = models.CharField(max_length=600)
-    text = models.TextField(blank=True)
+    title = MaskedCharField(max_length=600)
+    text = MaskedTextField(blank=True)
     path = models.TextField(blank=True)
-    data = models.JSONField(default=dict)
+    data = MaskedJSONField(default=dict)
     created_at = models.DateTimeField(default=timezone.now)
 
     class Meta:
@@ -66,5 +68,5 @@ class Delivery(models.Model):
     channel = models.ForeignKey(Channel, models.CASCADE, related_name="deliveries")
     state = models.CharField(max_length=10, choices=State.choices, default=State.PENDING)
     tries = models.PositiveIntegerField(default=0)
-    error = models.TextField(blank=True)
+    error = MaskedTextField(blank=True)
     tried_at = models.DateTimeField(null=True)

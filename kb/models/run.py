@@ -1,6 +1,7 @@
 from django.db import models
 from django.utils import timezone
 
+from kb.masking.fields import MaskedTextField
 from kb.models.fleet import Fleet
 
 
@@ -9,7 +10,7 @@ class Run(models.Model):
 
     name = models.CharField(max_length=200, unique=True)
     fleet = models.ForeignKey(Fleet, models.CASCADE, related_name="runs")
-    description = models.TextField(blank=True)
+    description = MaskedTextField(blank=True)
     demo = models.BooleanField(default=False)
     # A job started only to be broken. It stays out of the fleet's figures.
     game_day = models.BooleanField(default=False)

@@ -1,6 +1,7 @@
 from django.db import models
 from django.utils import timezone
 
+from kb.masking.fields import MaskedTextField
 from trainkeep.causes import CAUSES
 
 
@@ -10,7 +11,7 @@ class Runbook(models.Model):
     cause = models.CharField(max_length=20, choices=CAUSES)
     # 0 is the text that ships with trainkeep, which has no row.
     version = models.PositiveIntegerField()
-    text = models.TextField()
+    text = MaskedTextField()
     author = models.CharField(max_length=200, blank=True)
     saved_at = models.DateTimeField(default=timezone.now, null=True)
 

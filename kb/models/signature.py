@@ -3,6 +3,7 @@ import uuid
 from django.db import models
 from django.utils import timezone
 
+from kb.masking.fields import MaskedTextField
 from kb.models.incident import Incident
 from trainkeep.causes import CAUSES
 
@@ -16,7 +17,7 @@ class UserSignature(models.Model):
     name = models.CharField(max_length=150, unique=True)
     pattern = models.TextField()
     cause = models.CharField(max_length=20, choices=CAUSES)
-    advice = models.TextField(blank=True)
+    advice = MaskedTextField(blank=True)
     enabled = models.BooleanField(default=True)
     # The incident whose evidence it was taken from.
     incident = models.ForeignKey(

@@ -7,6 +7,7 @@ from django.core.exceptions import ValidationError
 from django.db import IntegrityError, transaction
 
 from kb.idempotency import create_once, request_digest
+from kb.masking.values import masked_pattern
 from kb.models.incident import Incident
 from kb.models.signature import UserSignature
 from kb.signatures.diagnosing import enabled_signatures
@@ -47,6 +48,7 @@ def update_signature(row: UserSignature, **changes: Any) -> UserSignature:
         raise ValidationError({"cause": f"Must be one of: {', '.join(CAUSES)}."})
     if len(row.advice) > MAX_ADVICE_LENGTH or "\0" in row.advice:
         raise ValidationError({"advice": f"At most {MAX_ADVICE_LENGTH:,} characters of text."})
+    row.pattern = masked_pattern(row.pattern)
     checked_pattern(row.pattern)
     try:
         with transaction.atomic():

@@ -3,6 +3,7 @@ from typing import TYPE_CHECKING
 
 from django.db import models
 
+from kb.masking.fields import MaskedJSONField
 from kb.models.fleet import Node
 from kb.models.run import Run
 
@@ -40,7 +41,7 @@ class Attempt(models.Model):
     node_count = models.PositiveIntegerField(default=0)
     gpus = models.PositiveIntegerField(null=True)
     world_size = models.PositiveIntegerField(null=True)
-    environment = models.JSONField(default=dict)
+    environment = MaskedJSONField(default=dict)
 
     queued_at = models.DateTimeField(null=True)
     started_at = models.DateTimeField()

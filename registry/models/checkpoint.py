@@ -4,6 +4,7 @@ from datetime import datetime
 from django.db import models
 from django.utils import timezone
 
+from kb.masking.fields import MaskedCharField, MaskedJSONField, MaskedTextField
 from kb.models.run import Run
 from registry.models.attempt import Attempt
 
@@ -87,7 +88,7 @@ class Checkpoint(models.Model):
     # It was written wrong, so every faithful copy is corrupt too.
     bad_contents = models.BooleanField(default=False)
     findings = models.JSONField(default=list)
-    metadata = models.JSONField(default=dict)
+    metadata = MaskedJSONField(default=dict)
 
     class Meta:
         indexes = [
@@ -160,7 +161,7 @@ class Copy(models.Model):
     created_at = models.DateTimeField(default=timezone.now)
     checked_at = models.DateTimeField(null=True)
     # Why it has its status, where the findings do not say.
-    detail = models.TextField(blank=True)
+    detail = MaskedTextField(blank=True)
     findings = models.JSONField(default=list)
     # For a node-local copy, which the server cannot read: {path: host}.
     hosts = models.JSONField(default=dict)
@@ -197,4 +198,4 @@ class Hold(models.Model):
 
     checkpoint = models.ForeignKey(Checkpoint, models.CASCADE, related_name="holds")
     key = models.CharField(max_length=100, db_index=True)
-    reason = models.CharField(max_length=200)
+    reason = MaskedCharField(max_length=200)

@@ -6,6 +6,7 @@ from typing import Any
 from django.db import models
 from django.utils import timezone
 
+from kb.masking.fields import MaskedJSONField, MaskedTextField
 from kb.models.fleet import Node, NodeCheck
 from kb.models.incident import Incident
 from kb.models.run import Run
@@ -52,7 +53,7 @@ class Bisection(models.Model):
     recipe = models.CharField(max_length=200)
     # `failed` means that such a checkpoint was found.
     status = models.CharField(max_length=12, choices=DrillStatus, default=DrillStatus.RUNNING)
-    summary = models.TextField(blank=True)
+    summary = MaskedTextField(blank=True)
     # Checkpoint ids, oldest first.
     candidates = models.JSONField(default=list)
     last_good = models.ForeignKey(Checkpoint, models.SET_NULL, null=True, related_name="+")
@@ -92,8 +93,8 @@ class Drill(models.Model):
 
     status = models.CharField(max_length=12, choices=DrillStatus, default=DrillStatus.QUEUED)
     code = models.CharField(max_length=30, blank=True)
-    summary = models.TextField(blank=True)
-    result = models.JSONField(default=dict)
+    summary = MaskedTextField(blank=True)
+    result = MaskedJSONField(default=dict)
     # Of the first run.
     worker = models.CharField(max_length=250, blank=True)
     device = models.CharField(max_length=50, blank=True)
@@ -132,11 +133,11 @@ class DrillRun(models.Model):
     worker = models.CharField(max_length=250)
     device = models.CharField(max_length=50)
     nodes = models.JSONField(default=list)
-    fingerprint = models.JSONField(default=dict)
+    fingerprint = MaskedJSONField(default=dict)
     timings = models.JSONField(default=dict)
     # The bit that was flipped on request.
     injected = models.JSONField(null=True)
-    log = models.TextField(blank=True)
+    log = MaskedTextField(blank=True)
 
     ranks: "models.Manager[RankRecord]"
 

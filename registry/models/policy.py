@@ -1,6 +1,7 @@
 from django.db import models
 from django.utils import timezone
 
+from kb.masking.fields import MaskedTextField
 from kb.models.run import Run
 from registry.models.checkpoint import Checkpoint
 from registry.rules.retention import MIN_KEPT
@@ -24,7 +25,7 @@ class RunPolicy(models.Model):
     override = models.ForeignKey(Checkpoint, models.SET_NULL, null=True, related_name="+")
     override_at = models.DateTimeField(null=True)
     override_by = models.CharField(max_length=200, blank=True)
-    override_reason = models.TextField(blank=True)
+    override_reason = MaskedTextField(blank=True)
 
 
 class AcceptedFinding(models.Model):
@@ -32,7 +33,7 @@ class AcceptedFinding(models.Model):
 
     run = models.ForeignKey(Run, models.CASCADE, related_name="accepted_findings")
     key = models.TextField()
-    reason = models.TextField()
+    reason = MaskedTextField()
     actor = models.CharField(max_length=200)
     accepted_at = models.DateTimeField(default=timezone.now)
 
@@ -45,4 +46,4 @@ class RunEvent(models.Model):
     at = models.DateTimeField(default=timezone.now)
     actor = models.CharField(max_length=200)
     kind = models.CharField(max_length=30)
-    text = models.TextField()
+    text = MaskedTextField()

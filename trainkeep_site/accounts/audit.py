@@ -6,6 +6,7 @@ from collections.abc import Callable
 from django.db import DatabaseError
 from django.http import HttpRequest, HttpResponseBase
 
+from kb.masking.values import masked
 from trainkeep_site.accounts.models import AuditEntry, Role, Token
 from trainkeep_site.http.address import client_address
 
@@ -15,6 +16,8 @@ _READING = frozenset({"GET", "HEAD", "OPTIONS"})
 
 
 def record(actor: str, action: str, target: str = "", **details: object) -> None:
+    # By their values alone: `token` names a token's public prefix.
+    details = {name: masked(value, name) for name, value in details.items()}
     AuditEntry.objects.create(
         actor=_storable(actor, 200), action=action, target=_storable(target, 500), details=details
     )

@@ -8,6 +8,8 @@ from django.contrib.auth.validators import UnicodeUsernameValidator
 from django.db import models
 from django.utils import timezone
 
+from kb.masking.fields import MaskedCharField
+
 
 class Role(models.TextChoices):
     """In rising order: each role may do all that the ones before it may."""
@@ -91,9 +93,9 @@ class AuditEntry(models.Model):
     """One thing that someone did, or was refused. Never edited."""
 
     at = models.DateTimeField(default=timezone.now, db_index=True)
-    actor = models.CharField(max_length=200, db_index=True)
+    actor = MaskedCharField(max_length=200, db_index=True)
     action = models.CharField(max_length=40)
-    target = models.CharField(max_length=500, blank=True)
+    target = MaskedCharField(max_length=500, blank=True)
     details = models.JSONField(default=dict)
 
     class Meta:

@@ -3,6 +3,7 @@ import uuid
 from django.db import models
 from django.utils import timezone
 
+from kb.masking.fields import MaskedCharField, MaskedJSONField, MaskedTextField
 from kb.models.fleet import Fleet
 from kb.models.incident import Incident
 from kb.models.run import Run
@@ -26,8 +27,8 @@ class GameDay(models.Model):
     fleet = models.ForeignKey(Fleet, models.CASCADE, related_name="game_days")
     # The job that will be broken.
     run = models.ForeignKey(Run, models.CASCADE, related_name="game_days")
-    title = models.CharField(max_length=200)
-    notes = models.TextField(blank=True)
+    title = MaskedCharField(max_length=200)
+    notes = MaskedTextField(blank=True)
     status = models.CharField(max_length=10, choices=Status, default=Status.PLANNED)
     planned_for = models.DateTimeField()
     finished_at = models.DateTimeField(null=True)
@@ -57,7 +58,7 @@ class Scenario(models.Model):
     injected_by = models.CharField(max_length=200, blank=True)
     # Whether a worker caused the fault with the operator's command, and what that printed.
     by_command = models.BooleanField(default=False)
-    command_output = models.TextField(blank=True)
+    command_output = MaskedTextField(blank=True)
 
     incident = models.ForeignKey(Incident, models.SET_NULL, null=True, related_name="scenarios")
     detection_seconds = models.FloatField(null=True)
@@ -65,9 +66,9 @@ class Scenario(models.Model):
     recovery_seconds = models.FloatField(null=True)
     recovery_budget_seconds = models.FloatField(null=True)
     rollback_correct = models.BooleanField(null=True)
-    rollback_detail = models.TextField(blank=True)
+    rollback_detail = MaskedTextField(blank=True)
     # Why it failed, a sentence each.
-    problems = models.JSONField(default=list)
+    problems = MaskedJSONField(default=list)
     scored_at = models.DateTimeField(null=True)
 
     class Meta:

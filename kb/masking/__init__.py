@@ -1,0 +1,1 @@
+"""Secrets are masked before they are stored, and the writer is told."""
