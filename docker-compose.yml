@@ -114,7 +114,7 @@ services:
       <<: *health
       test: [CMD, pg_isready, --host, 127.0.0.1, --port, "5432", --username, trainkeep]
 
-  # It only wakes workers, so it keeps nothing on disk.
+  # It keeps nothing on disk: a lost message is published again from the database.
   redis:
     image: redis:7.2-bookworm
     restart: unless-stopped

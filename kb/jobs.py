@@ -1,18 +1,20 @@
 """Background work as database rows under leases.
 
-A worker claims a row, renews its lease while it works, and may write a result only while the
-lease is its own. So a killed worker or an emptied broker loses nothing, and nothing counts twice.
+A queued row is reserved for a worker with a free slot and published as a Celery task. The task
+claims the row, renews its lease while it works, and may write a result only while the lease is
+its own. So a killed worker or an emptied broker loses nothing, and nothing counts twice.
 """
 
 import threading
 import uuid
+from collections import Counter
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from datetime import timedelta
 from typing import Any
 
 from django.db import IntegrityError, transaction
-from django.db.models import Exists, F, OuterRef, QuerySet, Value
+from django.db.models import Exists, F, OuterRef, Q, QuerySet, Value
 from django.db.models.functions import Greatest, Least
 from django.utils import timezone
 
@@ -20,7 +22,11 @@ from kb import fast_sql
 from kb.models.job import Job, Worker
 from kb.signals import job_enqueued
 
+# Operators choose which of these a worker serves. A worker takes GPU drills before other drills.
+QUEUES = ("default", "gpu", "drills")
 LEASE = timedelta(seconds=20)
+# A published job that has not started after this long is taken as lost, and is published again.
+RESERVATION = timedelta(seconds=5)
 WORKER_SILENCE = timedelta(seconds=45)
 # A job that crashes its handler or its worker this often is given up, so that it cannot loop.
 MAX_CRASHES = 8
@@ -78,8 +84,8 @@ def new_job(kind: str, **fields: Any) -> Job:
 
 
 def announce(job: Job) -> None:
-    """Wake a worker for it, once the caller's transaction has committed."""
-    transaction.on_commit(lambda: job_enqueued.send(Job, queue=job.queue), robust=True)
+    """Have it published, once the caller's transaction has committed."""
+    transaction.on_commit(lambda: job_enqueued.send(Job), robust=True)
 
 
 def cancel(kind: str, key: str) -> None:
@@ -97,40 +103,56 @@ def live_workers() -> QuerySet[Worker]:
     return Worker.objects.filter(last_seen_at__gte=timezone.now() - WORKER_SILENCE)
 
 
-def claim(
-    queue: str, *, worker: str, offers: Collection[str] = (), without: Collection[str] = ()
-) -> "Lease | None":
-    """Take the most urgent due job of a queue, unless its twin is still running.
+def ready_jobs() -> QuerySet[Job]:
+    """The due jobs that could be published now."""
+    return _without_running_twin(due_jobs()).exclude(lease_until__gt=timezone.now())
 
-    `offers` is matched against a job's `needs`, and `without` names kinds to leave to others.
-    """
-    running_twin = Job.objects.filter(
-        key=OuterRef("key"), kind=OuterRef("kind"), state=Job.State.RUNNING
+
+def slots_taken(worker: str) -> Counter[str]:
+    """How many jobs of each kind a worker runs or has been sent."""
+    in_hand = Q(state=Job.State.RUNNING) | Q(lease_until__gt=timezone.now())
+    rows = Job.objects.filter(in_hand, worker=worker, state__in=UNFINISHED)
+    return Counter(rows.values_list("kind", flat=True))
+
+
+@transaction.atomic
+def reserve(
+    candidates: QuerySet[Job], worker: Worker, *, kinds: Collection[str], slots: int
+) -> list[Job]:
+    """Set the most urgent candidates aside for a worker that has `slots` for jobs of `kinds`."""
+    # Locked so that two processes cannot both fill the same free slot.
+    if not Worker.objects.filter(id=worker.id).select_for_update().exists():
+        return []
+    taken = slots_taken(worker.name)
+    free = max(0, slots - sum(taken[kind] for kind in kinds))
+    chosen = list(_most_urgent_first(candidates).select_for_update(skip_locked=True)[:free])
+    Job.objects.filter(id__in=[job.id for job in chosen]).update(
+        worker=worker.name, lease_until=timezone.now() + RESERVATION
     )
-    candidates = (
-        due_jobs()
-        .filter(~Exists(running_twin), queue=queue, needs__in=["", *offers])
-        .exclude(kind__in=without)
-        .order_by("-priority", "id")
-        .values_list("id", flat=True)
-    )
-    while ids := list(candidates[:8]):
-        for job_id in ids:
-            now, token = timezone.now(), uuid.uuid4()
-            still_due = due_jobs().filter(id=job_id)
-            with transaction.atomic():
-                taken = still_due.update(
-                    state=Job.State.RUNNING,
-                    worker=worker,
-                    lease_token=token,
-                    lease_until=now + LEASE,
-                    started_at=now,
-                    tries=F("tries") + 1,
-                    progress=None,
-                )
-                if taken:
-                    return Lease(Job.objects.get(id=job_id))
-    return None
+    return chosen
+
+
+@transaction.atomic
+def claim(candidates: QuerySet[Job], *, worker: str) -> "Lease | None":
+    """Start the most urgent candidate. A job waits while one of the same kind and key runs."""
+    waiting = _without_running_twin(candidates.filter(state=Job.State.QUEUED))
+    if not (job := _most_urgent_first(waiting).select_for_update().first()):
+        return None
+    now = timezone.now()
+    job.state, job.worker, job.started_at = Job.State.RUNNING, worker, now
+    job.lease_token, job.lease_until = uuid.uuid4(), now + LEASE
+    job.tries, job.progress = job.tries + 1, None
+    job.save()
+    return Lease(job)
+
+
+def _without_running_twin(candidates: QuerySet[Job]) -> QuerySet[Job]:
+    twin = Job.objects.filter(key=OuterRef("key"), kind=OuterRef("kind"), state=Job.State.RUNNING)
+    return candidates.filter(~Exists(twin))
+
+
+def _most_urgent_first(candidates: QuerySet[Job]) -> QuerySet[Job]:
+    return candidates.order_by("-priority", "id")
 
 
 class Lease:
@@ -150,7 +172,7 @@ class Lease:
         self._progress = (fraction, note)
 
     def renew(self) -> bool:
-        """Extend the lease and publish the progress. The runner calls this every second or two."""
+        """Extend the lease and publish the progress. The worker calls this every second."""
         fraction, note = self._progress
         row = self._row()
         with transaction.atomic():
@@ -193,9 +215,18 @@ class Lease:
         return Job.objects.filter(id=self.job.id, lease_token=self.job.lease_token)
 
 
+def expired_jobs() -> QuerySet[Job]:
+    return Job.objects.filter(state=Job.State.RUNNING, lease_until__lt=timezone.now())
+
+
+def expire_leases(worker: str) -> None:
+    """End the leases and reservations of a worker that is known to be dead."""
+    Job.objects.filter(worker=worker, state__in=UNFINISHED).update(lease_until=timezone.now())
+
+
 def requeue_expired() -> list[Job]:
     """Queue again what dead workers held. Returns the jobs that were given up instead."""
-    expired = Job.objects.filter(state=Job.State.RUNNING, lease_until__lt=timezone.now())
+    expired = expired_jobs()
     return [
         job
         for job in expired
@@ -228,6 +259,7 @@ def _requeue(row: QuerySet[Job], reason: str, delay: timedelta, **changes: Any) 
                 state=Job.State.QUEUED,
                 run_after=now + delay,
                 lease_token=None,
+                lease_until=None,
                 note=reason,
                 **changes,
             )

@@ -11,13 +11,12 @@ from hypothesis.internal.conjecture import providers
 from rest_framework.test import APIClient
 
 from kb import jobs
-from kb.models.job import Job
+from kb.models.job import Job, Worker
 from tests.support import services
 from tests.support.server import Server
 from trainkeep_site.accounts.tokens import create_token
 from workers.runtime.handlers import run_handler
 from workers.runtime.presence import Presence
-from workers.runtime.runner import QUEUES
 
 SHARED = Path(__file__).resolve().parents[2] / "shared"
 
@@ -60,13 +59,14 @@ def run_jobs(db):
     """
 
     def run(delayed=False):
-        worker = Presence("test", QUEUES)
-        worker.announce()
+        Presence("test", jobs.QUEUES).announce()
+        needs = ["", *Worker.objects.get(name="test").offers]
         if delayed:
             Job.objects.filter(state=Job.State.QUEUED).update(run_after=timezone.now())
         kinds = []
         while True:
-            claims = (jobs.claim(q, worker=worker.name, offers=worker.offers) for q in QUEUES)
+            ready = jobs.ready_jobs().filter(needs__in=needs)
+            claims = (jobs.claim(ready.filter(queue=q), worker="test") for q in jobs.QUEUES)
             if not (lease := next(filter(None, claims), None)):
                 return kinds
             run_handler(lease)

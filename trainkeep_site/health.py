@@ -22,9 +22,9 @@ from trainkeep_site.bootstrap import pending_migrations
 from trainkeep_site.core.config import config, config_path, unknown_keys
 from trainkeep_site.torch_probe import probe_torch
 from workers.drills.recipes import load_recipes
-from workers.runtime.handlers import handlers
+from workers.runtime.app import check_broker
 from workers.runtime.presence import node_name
-from workers.runtime.waking import check_broker
+from workers.tasks import TASKS
 
 State = Literal["ok", "warning", "failed"]
 Found = Iterator[tuple[State, str]]
@@ -131,7 +131,7 @@ def _local_worker() -> Found:
 
 
 def _beat() -> Found:
-    period, kind = min((m.EVERY, kind) for kind, m in handlers().items() if hasattr(m, "EVERY"))
+    period, kind = min((task.every, kind) for kind, task in TASKS.items() if task.every)
     latest = Job.objects.filter(key="", kind=kind).order_by("id").last()
     # A job that still waits stands for every later one, so its age says nothing about beat.
     if latest and latest.state == Job.State.QUEUED:

@@ -22,7 +22,6 @@ from kb.models.run import Run
 from registry.models.attempt import Attempt
 from registry.models.checkpoint import Checkpoint
 from workers.figures import pool, snapshots
-from workers.runtime.runner import QUEUES
 
 # Runs that have been quiet for longer are left out, or the series would only ever grow.
 _RECENT = timedelta(days=7)
@@ -120,7 +119,7 @@ def _runs(now: datetime) -> Iterator[Sample]:
 
 def _queues(now: datetime) -> Iterator[Sample]:
     served = list(jobs.live_workers().values_list("queues", flat=True))
-    for queue in QUEUES:
+    for queue in jobs.QUEUES:
         due = jobs.due_jobs().filter(queue=queue).aggregate(n=Count("id"), since=Min("run_after"))
         yield "queue_jobs", [queue, "due"], due["n"]
         for state in (Job.State.RUNNING.value, Job.State.FAILED.value):

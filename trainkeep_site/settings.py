@@ -152,7 +152,7 @@ LOGGING = {
         "django": {"handlers": [], "level": "NOTSET"},
         # A 4xx is the caller's to see; one client with a stale token would fill the log.
         "django.request": {"level": "ERROR"},
-        # Celery would write two lines for each wake-up.
+        # Celery would write two lines for each task, and the worker writes its own.
         **dict.fromkeys(
             ("celery.worker.strategy", "celery.app.trace", "botocore"), {"level": "WARNING"}
         ),

@@ -11,7 +11,9 @@ os.environ.setdefault("DJANGO_SETTINGS_MODULE", "trainkeep_site.settings")
 application = limit_bodies(get_wsgi_application())
 config()  # A mistake in trainkeep.toml stops the server from starting.
 
-# It imports models, so it has to come after Django is set up.
+# They import models, so they have to come after Django is set up.
 from registry.telemetry.uptime import keep_uptime  # noqa: E402
+from workers.runtime.publishing import Publisher  # noqa: E402
 
 keep_uptime()
+Publisher().listen()

@@ -5,7 +5,7 @@ from kb.masking.fields import MaskedTextField
 
 
 class Job(models.Model):
-    """One piece of background work. The row is the truth; the broker only wakes a worker."""
+    """One piece of background work. The row is the truth; a Celery message only names the row."""
 
     class State(models.TextChoices):
         QUEUED = "queued"
@@ -30,6 +30,7 @@ class Job(models.Model):
     crashes = models.PositiveIntegerField(default=0)
     worker = models.CharField(max_length=250, blank=True)
     lease_token = models.UUIDField(null=True)
+    # While the job is queued, this is the end of its reservation for `worker`.
     lease_until = models.DateTimeField(null=True)
     progress = models.FloatField(null=True)
     note = MaskedTextField(blank=True)
@@ -45,6 +46,7 @@ class Job(models.Model):
         indexes = [
             models.Index(fields=["state", "queue", "-priority", "id"], name="job_next"),
             models.Index(fields=["key", "kind", "state"], name="job_by_key"),
+            models.Index(fields=["worker", "state"], name="job_by_worker"),
         ]
 
     def __str__(self) -> str:
@@ -58,6 +60,8 @@ class Worker(models.Model):
     node = models.CharField(max_length=200)
     version = models.CharField(max_length=50, blank=True)
     queues = models.JSONField(default=list)
+    # How many jobs of each category it runs at once, such as {"long": 2}.
+    slots = models.JSONField(default=dict)
     devices = models.JSONField(default=list)
     recipes = models.JSONField(default=list)
     started_at = models.DateTimeField(default=timezone.now)
@@ -65,3 +69,8 @@ class Worker(models.Model):
 
     def __str__(self) -> str:
         return self.name
+
+    @property
+    def offers(self) -> list[str]:
+        """The values of `Job.needs` that this worker meets."""
+        return [f"worker:{self.name}", f"node:{self.node}", *(f"recipe:{r}" for r in self.recipes)]

@@ -1,139 +1,85 @@
-"""A worker's threads, on real job rows, with handlers that the test steers."""
+"""The parts of the job runtime that need no worker process."""
 
 import os
 import threading
 from datetime import timedelta
-from types import SimpleNamespace
+from pathlib import Path
 
 import pytest
-from django.db import OperationalError
 from django.utils import timezone
 from kombu import Connection
 
+import workers.jobs
 from kb import jobs
 from kb.models.job import Job, Worker
 from tests.support.waiting import wait_until
-from workers.runtime import disk_broker, handlers
+from workers.runtime import disk_broker
 from workers.runtime.app import app
-from workers.runtime.presence import Presence, take_name
-from workers.runtime.runner import Runner
+from workers.runtime.presence import node_name, take_name
+from workers.runtime.publishing import Publisher, Sweeper
 from workers.runtime.schedule import Scheduler
+from workers.tasks import TASKS, Task
 
 
 @pytest.fixture
-def kinds(transactional_db, monkeypatch):
-    """The handlers that a worker finds; `blocks` runs until its lease is lost."""
-    found = {
-        "quick": SimpleNamespace(run=lambda lease: None),
-        "blocks": SimpleNamespace(run=block, LONG=True),
+def published(db):
+    """Announces a worker with two slots for long jobs. Calling it empties that queue."""
+    Worker.objects.create(name="a", node=node_name(), queues=["default"], slots={"long": 2})
+
+    def take_messages():
+        with app.connection() as connection:
+            channel = connection.default_channel
+            messages = iter(lambda: channel.basic_get("trainkeep.long.a", no_ack=True), None)
+            return [(each.headers["task"], each.payload[1]["key"]) for each in messages]
+
+    yield take_messages
+    take_messages()
+
+
+def test_only_the_most_urgent_jobs_that_have_a_free_slot_are_published(published):
+    for kind, key, priority in [
+        ("verify", "old", -9),
+        ("verify", "new", -5),
+        ("scan_part", "1", -1),
+    ]:
+        jobs.enqueue(kind, key=key, priority=priority)
+    jobs.enqueue("verify", key="later", delay=timedelta(hours=1))
+
+    Publisher().publish()
+    Sweeper("a").publish()
+
+    assert published() == [("trainkeep.scan_part", "1"), ("trainkeep.verify", "new")]
+
+
+def test_only_a_worker_that_is_really_alive_is_sent_a_lost_job_again(published):
+    jobs.enqueue("verify", key="lost")
+    Publisher().publish()
+    assert len(published()) == 1
+    Job.objects.update(lease_until=timezone.now())
+
+    Publisher().publish()
+    assert published() == []
+    Sweeper("a").publish()
+    assert published() == [("trainkeep.verify", "lost")]
+
+
+def test_every_job_module_is_listed_as_a_task():
+    modules = {path.stem for path in Path(workers.jobs.__file__).parent.glob("[a-z]*.py")}
+
+    assert {task.run.__module__ for task in TASKS.values()} == {
+        f"workers.jobs.{m}" for m in modules
     }
-    monkeypatch.setattr(handlers, "handlers", lambda: found)
-    monkeypatch.setattr("workers.runtime.schedule.handlers", lambda: found)
-    monkeypatch.setattr("workers.runtime.runner._TICK", 0.05)
-    monkeypatch.setattr("workers.runtime.runner._FINISH_GRACE", 0.1)
-    return found
 
 
-@pytest.fixture
-def start(kinds):
-    runners = []
-
-    def start_runner(name="a"):
-        runners.append(Runner(Presence(name, None), threads=1, drill_slots=1))
-        runners[-1].start()
-        return runners[-1]
-
-    yield start_runner
-    for runner in runners:
-        runner.stop()
-
-
-def block(lease):
-    lease.lost.wait(120)
-    lease.progress(0)
-
-
-def reaches(state, **job):
-    return wait_until(lambda: Job.objects.filter(state=state, **job).first())
-
-
-def test_long_work_and_drills_hold_up_neither_each_other_nor_a_short_job(start):
-    start()
-    for key in "12":
-        jobs.enqueue("blocks", key=f"drill{key}", queue="drills")
-    reaches("running", key="drill1")
-    for key in "12":
-        jobs.enqueue("blocks", key=f"long{key}")
-    reaches("running", key="long1")
-
-    jobs.enqueue("quick")
-
-    reaches("done", kind="quick")
-    assert {job.key for job in Job.objects.filter(state="queued")} == {"drill2", "long2"}
-
-
-def test_a_running_job_keeps_its_lease_and_stops_when_cancelled(start):
-    start()
-    jobs.enqueue("blocks", key="1")
-    first = reaches("running").lease_until
-    wait_until(lambda: Job.objects.get().lease_until > first)
-
-    jobs.cancel("blocks", "1")
-    jobs.enqueue("blocks", key="2")
-
-    reaches("running", key="2")
-
-
-@pytest.mark.parametrize("holder, left", [("other", -1), ("a", 3600)])
-def test_what_a_dead_worker_held_runs_again(start, holder, left):
-    until = timezone.now() + timedelta(seconds=left)
-    Job.objects.create(kind="quick", state="running", worker=holder, lease_until=until)
-
-    start("a")
-
-    assert reaches("done").crashes == 1
-
-
-def test_a_stopped_worker_hands_its_job_back_and_withdraws(start):
-    runner = start()
-    jobs.enqueue("blocks")
-    reaches("running")
-
-    runner.stop()
-
-    assert Job.objects.values_list("state", "crashes").get() == ("queued", 0)
-    assert not Worker.objects.exists()
-
-
-def test_a_job_that_keeps_crashing_is_given_up_and_its_handler_told(start, kinds):
-    told = []
-    kinds["bad"] = SimpleNamespace(
-        run=lambda lease: 1 / 0, give_up=lambda job: told.append(job.note)
-    )
-    Job.objects.create(kind="bad", crashes=jobs.MAX_CRASHES - 1)
-
-    start()
-
-    reaches("failed")
-    assert told == ["ZeroDivisionError('division by zero')"]
-
-
-def test_a_database_outage_is_not_held_against_the_job(start, kinds):
-    def flaky(lease):
-        if lease.job.tries == 1:
-            raise OperationalError("the server closed the connection")
-
-    kinds["flaky"] = SimpleNamespace(run=flaky)
-    start()
-    jobs.enqueue("flaky")
-
-    done = reaches("done")
-    assert (done.tries, done.crashes) == (2, 0)
-
-
-def test_beat_enqueues_each_periodic_job_at_start_and_then_at_its_period(kinds):
-    kinds["often"] = SimpleNamespace(EVERY=timedelta(seconds=0.2))
-    kinds["seldom"] = SimpleNamespace(EVERY=timedelta(days=1))
+def test_beat_enqueues_each_periodic_job_at_start_and_then_at_its_period(
+    transactional_db, monkeypatch
+):
+    tasks = {
+        "often": Task(print, every=timedelta(seconds=0.2)),
+        "seldom": Task(print, every=timedelta(days=1)),
+        "on request": Task(print),
+    }
+    monkeypatch.setattr("workers.runtime.schedule.TASKS", tasks)
     scheduler = Scheduler(app)
 
     def ticked_thrice():

@@ -84,18 +84,22 @@ def test_killed_children_come_back_and_sigterm_ends_them_all(start_server):
         assert "worker ended with status -9; starting it again" in [x["message"] for x in lines]
 
 
-def test_without_redis_work_goes_on_and_no_child_outlives_a_killed_serve(start_server, redis):
+def test_without_redis_work_waits_and_no_child_outlives_a_killed_serve(start_server, redis):
     redis.stop()
     try:
         with start_server(env={"REDIS_URL": redis.url}) as server:
             checkpoint = register(server, "no-broker")
+            assert server.get("runs/no-broker/resume/").json()["skipped"][0]["id"] == checkpoint
+            redis.start()
             await_verified(server, checkpoint)
             assert server.get("runs/no-broker/resume/").json()["checkpoint"]["id"] == checkpoint
 
+            redis.stop()
             everyone = family(server)
             server.process.kill()
             wait_until(lambda: all(map(gone, everyone)))
     finally:
+        redis.stop()
         redis.start()
 
 

@@ -10,8 +10,8 @@ from kb.models.job import Job
 pytestmark = pytest.mark.django_db
 
 
-def claim(**more):
-    return jobs.claim("default", worker="test", **more)
+def claim():
+    return jobs.claim(jobs.ready_jobs(), worker="test")
 
 
 def let_leases_expire():
@@ -61,9 +61,3 @@ def test_a_job_that_kills_its_workers_is_given_up():
         given_up = let_leases_expire()
 
     assert [job.tries for job in given_up] == [jobs.MAX_CRASHES]
-
-
-def test_a_job_goes_only_to_a_worker_that_offers_what_it_needs():
-    jobs.enqueue("work", needs="recipe:llama")
-    assert claim() is None
-    assert claim(offers=["recipe:llama"]) is not None

@@ -84,7 +84,7 @@ def test_a_job_asked_for_while_its_twin_is_being_committed_joins_it(aside):
 
 def test_renewing_does_not_wait_for_a_result_that_is_being_stored(aside):
     jobs.enqueue("work", queue="own")
-    lease = jobs.claim("own", worker="test")
+    lease = jobs.claim(jobs.ready_jobs().filter(queue="own"), worker="test")
 
     with lease.commit():
         assert aside(lease.renew).done()

@@ -16,7 +16,7 @@ from registry.verification.limits import limiter_for
 from registry.verification.scrub import scrub
 from tests.registry.story import describe, flip_bit, write_weights
 from workers.jobs import verify
-from workers.runtime.handlers import handlers, run_handler
+from workers.runtime.handlers import run_handler
 
 
 def codes(checkpoint):
@@ -255,7 +255,7 @@ def test_the_newest_checkpoint_goes_first_and_the_lag_shows(story):
     assert story.get("runs/llm/")["verification_lag"]["pending"] == 3
     Job.objects.exclude(kind="verify").delete()
 
-    lease = jobs.claim("default", worker="test")
+    lease = jobs.claim(jobs.ready_jobs(), worker="test")
 
     assert str(Copy.objects.get(id=lease.job.key).checkpoint_id) == saved[1]
 
@@ -360,9 +360,10 @@ def in_parts(story, root, monkeypatch):
     shards = [write_weights(root / "big" / f"rank{rank}.safetensors", rank) for rank in range(2)]
     body = {"run": "llm", "step": 1, "uri": str(root / "big"), "files": list(map(describe, shards))}
     checkpoint = story.send("post", "checkpoints/", body)["id"]
-    others = set(handlers()) - {"verify", "scan_part"}
     for _ in range(3):
-        run_handler(jobs.claim("default", worker="test", without=others))
+        run_handler(
+            jobs.claim(jobs.ready_jobs().filter(kind__in=["verify", "scan_part"]), worker="test")
+        )
     return checkpoint, Job.objects.get(kind="verify", state="queued")
 
 

@@ -23,7 +23,7 @@ def run(args: argparse.Namespace) -> int:
     bootstrap.start_django(args)
     # Celery warns against root because of pickled messages, and ours are JSON.
     warnings.filterwarnings("ignore", message="(?s).*superuser privileges")
-    from workers.runtime.runner import QUEUES
+    from kb.jobs import QUEUES
     from workers.runtime.worker import run_worker
 
     queues = [queue.strip() for queue in args.queues.split(",")] if args.queues else None

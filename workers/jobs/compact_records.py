@@ -1,12 +1,7 @@
 """Shrinks the records of deleted checkpoints."""
 
-from datetime import timedelta
-
 from kb.jobs import Lease
 from registry.compaction import compact, uncompacted
-
-EVERY = timedelta(minutes=10)
-LONG = True
 
 
 def run(lease: Lease) -> None:

@@ -1,13 +1,8 @@
 """Notes when checkpoints stop counting, in every run: a trainer may rotate by the plan too."""
 
-from datetime import timedelta
-
 from kb.jobs import Lease
 from registry.retention.deletion import runs_with_surplus
 from registry.retention.planning import plan
-
-EVERY = timedelta(hours=1)
-LONG = True
 
 
 def run(lease: Lease) -> None:

@@ -13,8 +13,6 @@ from registry.retention.calling_off import call_off_deletion
 from registry.retention.deletion import delete_files, record_failure, record_removal
 from trainkeep.storage import Unreachable
 
-LONG = True
-
 
 def run(lease: Lease) -> None:
     for copy in Copy.objects.filter(id=lease.job.key, status=Status.DELETED):

@@ -11,7 +11,6 @@ from workers.figures.snapshots import Refresh
 
 # However often a large fleet changes, its figures take at most a fifth of one worker's time.
 _REST = 5
-LONG = True
 
 
 def run(lease: Lease) -> None:

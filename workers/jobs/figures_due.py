@@ -11,8 +11,6 @@ from workers.figures.changes import request_refresh
 from workers.figures.snapshots import REFRESH_EVERY
 from workers.models.snapshot import Change, FleetSnapshot
 
-EVERY = timedelta(minutes=1)
-
 
 def run(lease: Lease) -> None:
     fresh = FleetSnapshot.objects.filter(computed_at__gt=timezone.now() - REFRESH_EVERY)

@@ -8,8 +8,6 @@ from django.utils import timezone
 from kb import jobs
 from kb.models.job import Worker
 
-EVERY = timedelta(hours=1)
-
 
 def run(lease: jobs.Lease) -> None:
     with lease.commit():

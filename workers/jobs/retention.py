@@ -1,14 +1,8 @@
 """Carries out the retention plans of the runs that have deletion turned on."""
 
-from datetime import timedelta
-
 from kb.jobs import Lease
 from kb.models.run import Run
 from registry.retention.deletion import enforce
-from trainkeep_site.core.config import config
-
-EVERY = timedelta(seconds=config().retention_seconds)
-LONG = True
 
 
 def run(lease: Lease) -> None:

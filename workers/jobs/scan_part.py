@@ -11,8 +11,6 @@ from registry.verification.queue import queue_verification
 from registry.verification.verdict import mark_unchecked
 from trainkeep.verify import scan_files
 
-LONG = True
-
 
 def run(lease: Lease) -> None:
     row = ScanPart.objects.filter(id=int(lease.job.key))

@@ -1,12 +1,8 @@
 """Starts the drills that are due, and frees those that wait for a worker that has gone."""
 
-from datetime import timedelta
-
 from kb.jobs import Lease
 from registry.drills.routing import reroute_stranded
 from registry.drills.schedules import start_due_drills
-
-EVERY = timedelta(minutes=1)
 
 
 def run(lease: Lease) -> None:

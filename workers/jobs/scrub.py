@@ -5,9 +5,9 @@ from datetime import timedelta
 from kb.jobs import Lease
 from registry.verification.scrub import scrub
 
-EVERY = timedelta(minutes=5)
+PERIOD = timedelta(minutes=5)
 
 
 def run(lease: Lease) -> None:
     with lease.commit():
-        scrub(EVERY)
+        scrub(PERIOD)

@@ -20,7 +20,6 @@ from registry.verification.verdict import mark_unchecked, record_report
 from trainkeep.storage import OutsideRoots, RateLimiter, StorageError
 from trainkeep.verify import Report, files_to_scan, judge_scans, verify_checkpoint
 
-LONG = True
 # A shared file system can show a new file to another host up to a minute late.
 _SLOW_TO_APPEAR = timedelta(seconds=90)
 

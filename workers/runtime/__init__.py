@@ -1,1 +1,1 @@
-"""What runs jobs: the Celery app, its broker, a worker's slots and the schedule."""
+"""What runs jobs: the Celery app, its broker, the publisher, the worker and beat's schedule."""

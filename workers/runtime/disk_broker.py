@@ -4,6 +4,7 @@ Kombu's own `filesystem` transport lets a reader see a half-written message, whi
 """
 
 import os
+import threading
 import time
 import uuid
 from pathlib import Path
@@ -12,6 +13,10 @@ from typing import Any
 
 from kombu.transport import virtual
 from kombu.utils.json import dumps, loads
+
+_POLL_SECONDS = 0.1
+# A worker publishes its next job itself, and should not sleep out the poll before it reads it.
+_sent_by_this_process = threading.Event()
 
 
 class Channel(virtual.Channel):
@@ -25,6 +30,7 @@ class Channel(virtual.Channel):
         except OSError:
             draft.unlink(missing_ok=True)
             raise
+        _sent_by_this_process.set()
 
     def _get(self, queue: str, timeout: float | None = None) -> Any:
         for path in self._messages(queue):
@@ -60,8 +66,12 @@ class Channel(virtual.Channel):
 class Transport(virtual.Transport):
     Channel = Channel
     driver_type = driver_name = "disk"
-    polling_interval = 0.1
 
     def drain_events(self, connection: Any, timeout: Any = None, **kwargs: Any) -> None:
-        # A worker looks for SIGTERM only between two calls, and would otherwise take seconds.
-        super().drain_events(connection, timeout=0.2)
+        """Look once. A worker notices SIGTERM only between two calls, so each is kept short."""
+        _sent_by_this_process.clear()
+        try:
+            super().drain_events(connection, timeout=0)
+        except TimeoutError:
+            _sent_by_this_process.wait(_POLL_SECONDS)
+            raise

@@ -1,64 +1,54 @@
-"""Finding a job's handler, running it, and recording how it ended."""
+"""Running a job's handler, and recording how it ended."""
 
-import functools
 import logging
 import time
 from collections.abc import Callable
 from datetime import timedelta
-from types import ModuleType
-from typing import Any
 
 from django.db import InterfaceError, OperationalError, close_old_connections, transaction
 
 from kb import jobs
-from kb.discovery import load_modules
 from kb.models.job import Job
+from workers.tasks import TASKS
 
 logger = logging.getLogger(__name__)
 
 DATABASE_DOWN = (OperationalError, InterfaceError)
 
 
-@functools.cache
-def handlers() -> dict[str, ModuleType]:
-    modules = (module for module in load_modules("workers.jobs") if hasattr(module, "run"))
-    return {module.__name__.rpartition(".")[2]: module for module in modules}
-
-
-def hooks(name: str) -> list[Callable[..., Any]]:
-    """The distinct functions of that name among the handlers."""
-    found = (getattr(module, name, None) for module in handlers().values())
-    return list(dict.fromkeys(hook for hook in found if callable(hook)))
-
-
-def run_handler(lease: jobs.Lease) -> None:
-    """Run a claimed job to its end or its next try. A handler's crash is the caller's to handle."""
+def run_handler(lease: jobs.Lease) -> str:
+    """Run a claimed job to its end or its next try, and say which. A crash is raised."""
     try:
-        handlers()[lease.job.kind].run(lease)
+        TASKS[lease.job.kind].run(lease)
         if not lease.finished:
             with lease.commit():
                 pass
     except jobs.Retry as retry:
         lease.retry(retry.reason, retry.delay)
+        return f"will run again: {retry.reason}"
     except jobs.LeaseLost:
-        logger.info("dropped %s: it was cancelled or handed over", lease.job)
+        return "dropped: the job was cancelled or handed to another worker"
+    return "done"
 
 
-def execute(lease: jobs.Lease) -> None:
-    """Run a claimed job, whatever its handler or the database does."""
+def execute(lease: jobs.Lease) -> str:
+    """Run a claimed job. A failure is recorded in its row, then raised so that Celery sees it."""
     job, began = lease.job, time.monotonic()
     about = {"job": job.pk, "kind": job.kind}
     try:
-        run_handler(lease)
+        outcome = run_handler(lease)
     except DATABASE_DOWN as error:
         logger.warning("%s will run again: the database failed: %s", job, error, extra=about)
         _persist(lambda: lease.retry("The database was unavailable.", timedelta(seconds=2)))
+        raise
     except Exception as error:
         logger.exception("%s crashed", job, extra=about)
         reason = repr(error)[:2000]
         _persist(lambda: _record_crash(lease, reason))
-    else:
-        logger.info("ran %s", job, extra={**about, "seconds": round(time.monotonic() - began, 3)})
+        raise
+    seconds = round(time.monotonic() - began, 3)
+    logger.info("ran %s: %s", job, outcome, extra={**about, "seconds": seconds})
+    return outcome
 
 
 def requeue_expired() -> None:
@@ -76,7 +66,7 @@ def _record_crash(lease: jobs.Lease, reason: str) -> None:
 
 def _give_up(job: Job) -> None:
     logger.error("gave up %s after %d crashes", job, jobs.MAX_CRASHES)
-    if give_up := getattr(handlers().get(job.kind), "give_up", None):
+    if job.kind in TASKS and (give_up := TASKS[job.kind].give_up):
         job.refresh_from_db()
         try:
             with transaction.atomic():

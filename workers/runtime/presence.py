@@ -5,7 +5,7 @@ import itertools
 import logging
 import socket
 from collections.abc import Sequence
-from typing import IO, Any
+from typing import IO
 from urllib.parse import quote
 
 from django.conf import settings
@@ -15,7 +15,9 @@ from kb.models.job import Worker
 from trainkeep._version import __version__
 from trainkeep.errors import TrainkeepError
 from trainkeep_site.core.config import config
-from workers.runtime.handlers import hooks
+from workers.drills.devices import devices
+from workers.drills.recipes import load_recipes
+from workers.tasks import Category
 
 logger = logging.getLogger(__name__)
 
@@ -24,19 +26,21 @@ class Presence:
     def __init__(self, name: str, queues: Sequence[str] | None) -> None:
         self.name = name
         self.node = node_name()
-        self.devices: list[dict[str, Any]] = _gather("devices")
-        self.recipes: list[str] = _gather("recipes")
+        self.devices = devices()
+        self.recipes = sorted(load_recipes())
         self.gpus = sum(str(each.get("device")).startswith("cuda") for each in self.devices)
         self.queues = list(queues or ["default", "drills", *(["gpu"] if self.gpus else [])])
+        self.slots: dict[str, int] = {}
+        if "default" in self.queues:
+            self.slots[Category.LONG.value] = config().worker_threads
+            self.slots[Category.SHORT.value] = config().worker_threads + 1
+        if {"drills", "gpu"}.intersection(self.queues):
+            self.slots[Category.DRILL.value] = config().drill_slots or max(1, self.gpus)
         self._started_at = timezone.now()
-
-    @property
-    def offers(self) -> list[str]:
-        return [f"worker:{self.name}", f"node:{self.node}", *(f"recipe:{r}" for r in self.recipes)]
 
     def announce(self) -> None:
         try:
-            self.recipes = _gather("recipes")
+            self.recipes = sorted(load_recipes())
         except TrainkeepError as error:
             # A typing slip in the configuration must not stop a running worker.
             logger.error("cannot read the recipes: %s", error)
@@ -45,6 +49,7 @@ class Presence:
             node=self.node,
             version=__version__,
             queues=self.queues,
+            slots=self.slots,
             devices=self.devices,
             recipes=self.recipes,
             started_at=self._started_at,
@@ -60,10 +65,6 @@ class Presence:
 
     def withdraw(self) -> None:
         Worker.objects.filter(name=self.name).delete()
-
-
-def _gather(hook_name: str) -> list[Any]:
-    return [item for hook in hooks(hook_name) for item in hook()]
 
 
 def node_name() -> str:

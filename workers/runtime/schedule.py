@@ -1,4 +1,4 @@
-"""Celery beat's schedule: every handler that has a period."""
+"""Celery beat's schedule: every task that has a period."""
 
 import logging
 from datetime import UTC, datetime
@@ -8,13 +8,13 @@ from celery import beat
 from django.db import DatabaseError, InterfaceError, close_old_connections
 
 from kb import jobs
-from workers.runtime.handlers import handlers
+from workers.tasks import TASKS
 
 logger = logging.getLogger(__name__)
 
 
 class Scheduler(beat.Scheduler):
-    """Writes job rows instead of messages, so that periodic work goes on without the broker.
+    """Writes job rows instead of messages, because a task can only run a row that exists.
 
     It keeps no state: each job is enqueued once at start, and decides for itself what is due.
     """
@@ -25,9 +25,9 @@ class Scheduler(beat.Scheduler):
     def setup_schedule(self) -> None:
         self._owed: set[str] = set()
         long_ago = datetime(2000, 1, 1, tzinfo=UTC)
-        for kind, module in handlers().items():
-            if hasattr(module, "EVERY"):
-                self.add(name=kind, task=kind, schedule=module.EVERY, last_run_at=long_ago)
+        for kind, task in TASKS.items():
+            if task.every:
+                self.add(name=kind, task=kind, schedule=task.every, last_run_at=long_ago)
 
     def apply_entry(self, entry: beat.ScheduleEntry, producer: Any = None) -> None:
         self._owed.add(entry.name)

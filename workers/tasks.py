@@ -1,0 +1,82 @@
+"""Every kind of background job. Each entry becomes the Celery task `trainkeep.KIND`.
+
+To add one, write its `run(lease)` in `workers/jobs/` and list it here. Job rows store the kind,
+so a released name must stay.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from datetime import timedelta
+from enum import StrEnum
+
+from kb.jobs import Lease
+from kb.models.job import Job
+from trainkeep_site.core.config import config
+from workers.jobs import (
+    compact_records,
+    date_surplus,
+    delete_files,
+    deliver,
+    drill,
+    figures,
+    figures_due,
+    forget_finished,
+    forget_telemetry,
+    game_day_inject,
+    game_day_reminders,
+    node_command,
+    refresh_resume_state,
+    retention,
+    roll_up_telemetry,
+    scan_part,
+    schedule_drills,
+    scrub,
+    verify,
+    watch_budgets,
+    watch_heartbeats,
+)
+
+
+class Category(StrEnum):
+    """Each has its own Celery queue and slots in a worker, so it never waits for another."""
+
+    SHORT = "short"
+    LONG = "long"
+    DRILL = "drill"
+
+
+@dataclass(frozen=True)
+class Task:
+    run: Callable[[Lease], None]
+    category: Category = Category.SHORT
+    # Called once the job has crashed too often to be tried again.
+    give_up: Callable[[Job], None] | None = None
+    # The period at which beat enqueues it.
+    every: timedelta | None = None
+
+
+TASKS: dict[str, Task] = {
+    "compact_records": Task(compact_records.run, Category.LONG, every=timedelta(minutes=10)),
+    "date_surplus": Task(date_surplus.run, Category.LONG, every=timedelta(hours=1)),
+    "delete_files": Task(delete_files.run, Category.LONG, give_up=delete_files.give_up),
+    "deliver": Task(deliver.run, give_up=deliver.give_up),
+    "drill": Task(drill.run, Category.DRILL, give_up=drill.give_up),
+    "figures": Task(figures.run, Category.LONG),
+    "figures_due": Task(figures_due.run, every=timedelta(minutes=1)),
+    "forget_finished": Task(forget_finished.run, every=timedelta(hours=1)),
+    "forget_telemetry": Task(forget_telemetry.run, every=timedelta(hours=1)),
+    "game_day_inject": Task(game_day_inject.run),
+    "game_day_reminders": Task(game_day_reminders.run, every=timedelta(hours=6)),
+    "node_command": Task(node_command.run),
+    "refresh_resume_state": Task(refresh_resume_state.run),
+    "retention": Task(
+        retention.run, Category.LONG, every=timedelta(seconds=config().retention_seconds)
+    ),
+    "roll_up_telemetry": Task(roll_up_telemetry.run),
+    "scan_part": Task(scan_part.run, Category.LONG, give_up=scan_part.give_up),
+    "schedule_drills": Task(schedule_drills.run, every=timedelta(minutes=1)),
+    "scrub": Task(scrub.run, every=scrub.PERIOD),
+    "verify": Task(verify.run, Category.LONG, give_up=verify.give_up),
+    "watch_budgets": Task(watch_budgets.run, every=timedelta(seconds=30)),
+    "watch_heartbeats": Task(watch_heartbeats.run, every=timedelta(seconds=5)),
+}
