@@ -1,10 +1,17 @@
-"""Times and durations as people type them. What could mean two things is refused."""
+"""Times and durations as people type them.
 
+dateutil reads the date. It guesses where a text could mean two things, so this module finds those
+cases and refuses them.
+"""
+
+import functools
 import math
 import re
 import unicodedata
 from datetime import date, datetime, time, timedelta, timezone, tzinfo
 from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
+
+from dateutil import parser
 
 from trainkeep.errors import TrainkeepError
 
@@ -26,29 +33,32 @@ _UNITS = {
     }.items()
     for name in names.split()
 }
-_MONTHS = (
-    *("january", "february", "march", "april", "may", "june", "july", "august"),
-    *("september", "october", "november", "december"),
-)
-_WEEKDAYS = ("monday", "tuesday", "wednesday", "thursday", "friday", "saturday", "sunday")
 # Only abbreviations with one meaning: CST, IST and BST each have several.
 _ZONE_HOURS = {
     **{"z": 0, "utc": 0, "gmt": 0, "cet": 1, "cest": 2, "eet": 2, "eest": 3, "jst": 9, "kst": 9},
     **{"est": -5, "edt": -4, "mst": -7, "mdt": -6, "pst": -8, "pdt": -7, "sgt": 8, "hkt": 8},
 }
+_WORDS = parser.parserinfo()
 
 _AMOUNT = re.compile(r"(\d+(?:\.\d*)?|\.\d+|an?\b)\s*([a-z]+)\.?(?:\s*(?:,|and\b))?\s*")
 _SLURM_DURATION = re.compile(r"(?:(\d+)-)?(\d+):([0-5]\d):([0-5]\d(?:\.\d+)?)")
 _OFFSET = re.compile(r"(?:utc|gmt)?\s*([+-])(\d{1,2})(?::?([0-5]\d))?", re.I)
-_COMPACT = re.compile(r"^(\d{4})(\d\d)(\d\d)(?:[Tt _-]?(\d\d):?(\d\d):?(\d\d)?)?(?!\d)")
-_CLOCK = re.compile(
-    r"(?:(?<=\d)t|(?<!\d))(?P<h>\d{1,2})"
+_COMPACT = re.compile(r"^(\d{8})[Tt _-]?(\d\d):?(\d\d):?(\d\d)?(?!\d)")
+# Not left to dateutil: it reads UTC+8 as eight hours behind UTC, and without the clock a date
+# repeats from row to row, so a large import can cache it.
+_CLOCK_AND_ZONE = re.compile(
+    r"(?:(?<=\d)(?P<iso>t)|(?<!\d))"
+    r"(?P<clock>(?P<h>\d{1,2})"
     r"(?::(?P<m>\d\d)(?::(?P<s>\d\d)(?:[.,](?P<f>\d+))?)?|(?=\s*[ap]\.?m\b))"
-    r"(?:\s*(?P<half>[ap])\.?m\b\.?)?"
+    r"(?:\s*(?P<half>[ap])\.?m\b\.?)?)"
     r"(?:\s*(?P<offset>(?:utc|gmt)?\s*[+-]\d{1,2}(?::?\d\d)?)(?!\d)(?:\s*\(?[a-z]{3,4}\b\)?$)?"
     r"|\s*(?P<name>[a-z]+(?:/[a-z_-]+)+|z\b|utc\b|(?!oct|sat|sept|last)[a-z]{2,3}t\b))?",
     re.I,
 )
+_END_OF_RANGE = re.compile(r"\s*(?:[-–—~]|to)\s*\d{1,2}(?::\d\d|\s*[ap]m|\s*$)", re.I)
+_YEAR_FIRST = re.compile(r"(?<!\d)\d{4}(?:\D+\d\d?\D+\d\d?|\d{4})(?!\d)")
+# dateutil fills in what a text leaves out from a default, so two defaults show what was written.
+_DEFAULTS = (datetime(2000, 1, 1), datetime(2004, 3, 15, 1, 1, 1))
 _YEAR_LAST = re.compile(r"(?<![\d./:-])(\d{1,2})([/.-]) ?(\d{1,2})\2 ?(\d{4}|\d\d)(?!\d)")
 
 
@@ -153,26 +163,19 @@ def _read(
             raise TimeError("has no unit: write 10 min ago, or 10 h ago")
         return _need(now).astimezone(timezone.utc) - elapsed
 
-    text = _COMPACT.sub(_spell_out, text)
+    text = _COMPACT.sub(lambda m: f"{m[1]}T{m[2]}:{m[3]}:{m[4] or '00'}", text)
     text = re.sub(r"(?i)\bnoon\b", "12:00", re.sub(r"(?i)\bmidnight\b", "00:00", text))
-    clock = time()
-    if match := _CLOCK.search(text):
+    clock = None
+    if match := _CLOCK_AND_ZONE.search(text):
+        # After a `T` or after seconds, -11:00 is how programs write an offset.
+        if not (match["iso"] or match["s"]) and _END_OF_RANGE.match(text, match.end("clock")):
+            raise TimeError("looks like a range: give one time, and write a zone as UTC-11:00")
         clock = _clock(match)
         if written := match["offset"] or match["name"]:
             zone, fold = _written_zone(written, zone, fold)
         text = f"{text[: match.start()]} {text[match.end() :]}"
-    text = re.sub(r"\b(?:at|on|of|the|last)\b|(?<=\d)(?:st|nd|rd|th)\b", " ", text.lower())
-    if not match and not text.strip():
-        raise _unreadable()
-    latest = (now + _CLOCK_SKEW).astimezone(zone).replace(tzinfo=None) if now else None
-    today = now.astimezone(zone).date() if now else None
-    day = _day(text, clock, today, latest, day_first)
-    return _localize(datetime.combine(day, clock), zone, fold)
-
-
-def _spell_out(match: re.Match[str]) -> str:
-    clock = f" {match[4]}:{match[5]}:{match[6] or '00'}" if match[4] else ""
-    return f"{match[1]}-{match[2]}-{match[3]}{clock}"
+    day = _day(text.lower(), clock, now and now.astimezone(zone), day_first)
+    return _localize(datetime.combine(day, clock or time()), zone, fold)
 
 
 def _clock(match: re.Match[str]) -> time:
@@ -200,41 +203,59 @@ def _written_zone(name: str, default: tzinfo, fold: int | None) -> tuple[tzinfo,
         ) from None
 
 
-def _day(
-    text: str, clock: time, today: date | None, latest: datetime | None, day_first: bool | None
-) -> date:
-    words = re.findall(r"[a-z]+", text)
-    numbers = re.findall(r"\d+", text)
-    if re.search(r"[^a-z\d\s,./()@年月日-]", text):
+def _day(text: str, clock: time | None, now: datetime | None, day_first: bool | None) -> date:
+    """The date that `text` names. What it leaves out is the latest such date up to `now`."""
+    text = _without_filler(text)
+    if text in ("today", "yesterday"):
+        return _need(now).date() - timedelta(days=text == "yesterday")
+    if re.search(r"\d", text):
+        day, has_year = _calendar_date(text, clock is not None, day_first)
+        if has_year:
+            return day
+        today = (_need(now) + _CLOCK_SKEW).date()
+        return day.replace(year=today.year - ((day.month, day.day) > (today.month, today.day)))
+
+    weekday = _WORDS.weekday(text)
+    if weekday is None and (text or clock is None):
         raise _unreadable()
-    weekdays = [i for i, name in enumerate(_WEEKDAYS) for word in words if _names(word, name)]
-    months = [i for i, name in enumerate(_MONTHS, 1) for word in words if _names(word, name)]
+    latest = _need(now) + _CLOCK_SKEW
+    day = latest.date() - timedelta(days=(clock or time()) > latest.time())
+    return day if weekday is None else day - timedelta(days=(day.weekday() - weekday) % 7)
 
-    if not numbers and words in (["today"], ["yesterday"]):
-        _need(latest)
-        assert today
-        return today - timedelta(days=words == ["yesterday"])
-    if len(weekdays) + len(months) != len(words) or len(months) > 1 or len(weekdays) > 1:
+
+@functools.lru_cache(maxsize=4096)
+def _without_filler(text: str) -> str:
+    text = re.sub(r"\b(?:at|on|of|the|last)\b|[()@,日]", " ", re.sub("[年月]", "-", text))
+    text = re.sub(r"\b(tue|wed|thu)(?:s|rs?)\b", r"\1", text)
+    return " ".join(text.split()).strip(" .-")
+
+
+@functools.lru_cache(maxsize=4096)
+def _calendar_date(text: str, has_clock: bool, day_first: bool | None) -> tuple[date, bool]:
+    """Return the date, and whether its year was written."""
+    if re.search(r"[^a-z\d ./-]", text):
         raise _unreadable()
-    if not numbers and not months:
-        day = _need(latest).date()
-        while datetime.combine(day, clock) > _need(latest) or weekdays not in ([], [day.weekday()]):
-            day -= timedelta(days=1)
-        return day
-    if months and len(numbers) == 1 and len(numbers[0]) <= 2:
-        day = date(_need(latest).year, months[0], int(numbers[0]))
-        return day if day <= _need(latest).date() else day.replace(year=day.year - 1)
-    if months and len(numbers) == 2:
-        day_number, year = reversed(numbers) if len(numbers[0]) == 4 else numbers
-        return date(_year(year), months[0], int(day_number))
-    if not months and len(numbers) == 3 and len(numbers[0]) == 4:
-        return date(int(numbers[0]), int(numbers[1]), int(numbers[2]))
-    if not months and len(numbers) == 3 and (match := _YEAR_LAST.search(text)):
-        return _year_last(match, day_first)
-    raise _unreadable()
+    if not any(map(_WORDS.month, re.findall("[a-z]+", text))):
+        text = _year_first(text, day_first)
+    try:
+        one, other = (parser.parse(text, default=each, ignoretz=True) for each in _DEFAULTS)
+    except parser.ParserError as error:
+        raise error.__cause__ or _unreadable() from None
+    times = [each.time() for each in _DEFAULTS]
+    if (one.month, one.day) != (other.month, other.day) or [one.time(), other.time()] != times:
+        raise _unreadable()
+    has_year = one.year == other.year
+    if has_year and not has_clock and not re.search(r"\d{4}|[-/.]\d\d$", text):
+        raise TimeError("could end in a year or in an hour: write it as YYYY-MM-DD HH:MM")
+    return one.date(), has_year
 
 
-def _year_last(match: re.Match[str], day_first: bool | None) -> date:
+def _year_first(text: str, day_first: bool | None) -> str:
+    """Rewrite a date of three numbers as year-month-day, so that dateutil need not guess."""
+    if _YEAR_FIRST.search(text):
+        return text
+    if not (match := _YEAR_LAST.search(text)):
+        raise _unreadable()
     first, second = int(match[1]), int(match[3])
     if day_first is None:
         day_first = is_day_first(match[0])
@@ -243,7 +264,7 @@ def _year_last(match: re.Match[str], day_first: bool | None) -> date:
     if day_first is None:
         raise TimeError("could have the day or the month first: write it as YYYY-MM-DD")
     day, month = (first, second) if day_first else (second, first)
-    return date(_year(match[4]), month, day)
+    return text.replace(match[0], date(_WORDS.convertyear(int(match[4])), month, day).isoformat())
 
 
 def _localize(naive: datetime, zone: tzinfo, fold: int | None) -> datetime:
@@ -256,14 +277,6 @@ def _localize(naive: datetime, zone: tzinfo, fold: int | None) -> datetime:
             f"happened twice in {zone}, as the clocks went back: add {first:%z} or {second:%z}"
         )
     return second if fold else first
-
-
-def _names(word: str, name: str) -> bool:
-    return len(word) >= 3 and name.startswith(word)
-
-
-def _year(digits: str) -> int:
-    return int(digits) + (2000 if len(digits) == 2 else 0)
 
 
 def _need(now: datetime | None) -> datetime:

@@ -7,10 +7,12 @@ from typing import Any
 
 from django import forms
 from django.core.exceptions import ValidationError
+from django.urls import reverse_lazy
 from django.utils import timezone
 
 from frontend import formats
 from kb.inventory import node_names
+from trainkeep.diagnose.reading import LogError, find_encoding
 from trainkeep.times import TimeError, parse_duration, parse_time
 
 # The largest whole number that every database column used here can hold.
@@ -22,6 +24,10 @@ class TypedTime(forms.CharField):
 
     def __init__(self, **options: Any) -> None:
         super().__init__(**{"required": False, **options})
+
+    def widget_attrs(self, widget: forms.Widget) -> dict[str, Any]:
+        """Have the page show how the time is read while it is typed."""
+        return super().widget_attrs(widget) | {"data-time-preview": reverse_lazy("time-preview")}
 
     def prepare_value(self, value: Any) -> Any:
         if not isinstance(value, datetime):
@@ -54,6 +60,18 @@ class TypedDuration(forms.CharField):
         try:
             return parse_duration(text) if text else None
         except TimeError as error:
+            raise ValidationError(f"{error}.") from None
+
+
+class EncodingName(forms.CharField):
+    def __init__(self, **options: Any) -> None:
+        widget = forms.TextInput({"placeholder": "gbk, shift_jis, cp1251", "spellcheck": "false"})
+        super().__init__(**{"required": False, "widget": widget, **options})
+
+    def validate(self, value: Any) -> None:
+        try:
+            find_encoding(value)
+        except LogError as error:
             raise ValidationError(f"{error}.") from None
 
 

@@ -1,6 +1,6 @@
 from django import forms
 
-from frontend.forms.fields import optional_choice
+from frontend.forms.fields import EncodingName, optional_choice
 from registry.importers import FORMATS, Options
 
 
@@ -19,6 +19,7 @@ class ImportForm(forms.Form):
         "Tell from the file",
         label="01/02/2024 means",
     )
+    encoding = EncodingName(help_text="Empty detects it for a table, and is UTF-8 otherwise.")
     runs = optional_choice([("name", "The same job name")], "The same job id", label="One run is")
     node = forms.CharField(label="The node whose log it is", required=False)
     boot = forms.CharField(

@@ -3,10 +3,20 @@ from typing import Any
 
 from django import forms
 
-from frontend.forms.fields import HostList, ManyFiles, Text, TypedTime, optional_choice, record_id
+from frontend.forms.fields import (
+    EncodingName,
+    HostList,
+    ManyFiles,
+    Text,
+    TypedTime,
+    optional_choice,
+    record_id,
+)
 from kb.budgets import TIMES
+from kb.incidents.logs import MAX_LOG_BYTES
 from kb.incidents.rules import MAX_TITLE_LENGTH, WINDOW
 from kb.models.incident import Incident
+from kb.signatures.diagnosing import decode_upload
 from registry.models.checkpoint import Checkpoint
 from registry.models.drill import Drill
 from trainkeep.causes import CAUSES
@@ -71,6 +81,7 @@ class IncidentForm(forms.Form):
 class NewIncidentForm(IncidentForm):
     log = Text(5, code=True, label="Paste a log", strip=False)
     log_files = ManyFiles(label="Or choose files: a job log, dmesg, or one file a rank")
+    log_encoding = EncodingName(label="Encoding of the files, if it is not UTF-8")
     # Tells a second click on the button from a second incident.
     nonce = forms.UUIDField(initial=uuid.uuid4, required=False, widget=forms.HiddenInput)
 
@@ -78,10 +89,14 @@ class NewIncidentForm(IncidentForm):
         super().__init__(**options)
         self.fields["log"].widget.attrs["autofocus"] = not self.is_bound
 
-    def logs(self) -> list[tuple[str, bytes]]:
+    def logs(self) -> list[tuple[str, str | bytes]]:
         pasted = self.cleaned_data.get("log", "")
-        uploads = [(one.name, one.read()) for one in self.cleaned_data.get("log_files", [])]
-        return [("Log", pasted.encode()), *uploads] if pasted.strip() else uploads
+        encoding = self.cleaned_data.get("log_encoding", "")
+        uploads = [
+            (one.name, decode_upload(one.read(), encoding, MAX_LOG_BYTES))
+            for one in self.cleaned_data.get("log_files", [])
+        ]
+        return [("Log", pasted), *uploads] if pasted.strip() else uploads
 
 
 class EditIncidentForm(IncidentForm):

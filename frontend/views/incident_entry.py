@@ -42,7 +42,8 @@ def new_incident(request: HttpRequest) -> HttpResponseBase:
     def save(values: dict[str, Any]) -> str:
         logs = [(name, read_log(content)) for name, content in form.logs() if content.strip()]
         nonce = values["nonce"] or uuid.uuid4()
-        fields = {name: values[name] for name in values.keys() - {"log", "log_files", "nonce"}}
+        not_stored = {"log", "log_files", "log_encoding", "nonce"}
+        fields = {name: values[name] for name in values.keys() - not_stored}
         if len(logs) == 1:
             fields["log"] = logs.pop()[1]
         with _warning_of_new_run(request, fields["run"]), transaction.atomic():
@@ -74,7 +75,7 @@ def suggestions(request: HttpRequest) -> HttpResponseBase:
     form = NewIncidentForm(**posted(request))
     form.is_valid()
     typed, found = form.cleaned_data, None
-    problems = [str(problem) for problem in form["log"].errors]
+    problems = [str(problem) for problem in (*form["log"].errors, *form["log_encoding"].errors)]
     try:
         found = diagnose_uploads(logs) if (logs := form.logs()) else None
     except ValidationError as error:

@@ -15,8 +15,9 @@ from kb.api.fields import Body, LogText
 from trainkeep.causes import CAUSES
 
 
-class LogZone(Body):
+class LogOptions(Body):
     zone = serializers.CharField(required=False, help_text="For time stamps that have none.")
+    encoding = serializers.CharField(required=False, help_text="For a file that is not UTF-8.")
 
 
 class PastedLog(Body):
@@ -59,7 +60,7 @@ class Diagnose(ApiView):
     parser_classes = [*api_settings.DEFAULT_PARSER_CLASSES, MultiPartParser, WholeBody]
 
     @extend_schema(
-        parameters=[LogZone],
+        parameters=[LogOptions],
         request={
             "application/json": PastedLog,
             "multipart/form-data": {
@@ -73,11 +74,12 @@ class Diagnose(ApiView):
     )
     def post(self, request: Request) -> Response:
         """Name the cause in a log, or in one job's logs. Nothing is stored."""
-        zone = self.query(LogZone).get("zone")
+        options = self.query(LogOptions)
+        zone, encoding = options.get("zone"), options.get("encoding")
         if request.content_type.startswith("application/json"):
             found = signatures.diagnose_log(self.body(PastedLog)["log"], zone)
         else:
-            found = signatures.diagnose_uploads(uploads(request, "log"), zone)
+            found = signatures.diagnose_uploads(uploads(request, "log"), zone, encoding=encoding)
         return Response(found.to_dict())
 
 

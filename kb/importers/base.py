@@ -13,6 +13,7 @@ from django.core.exceptions import ValidationError
 
 from kb.fleets import MAX_SIZE
 from trainkeep.diagnose import LogError
+from trainkeep.diagnose.reading import find_encoding
 from trainkeep.errors import TrainkeepError
 from trainkeep.times import TimeError, parse_time, parse_zone
 
@@ -30,6 +31,8 @@ class Options:
     # The fleet's size, and when its history starts.
     nodes: int | None = None
     start: str = ""
+    # Without it, that of a table is detected, and a log or JSON is read as UTF-8.
+    encoding: str = ""
     # For times that name no zone.
     zone: str = ""
     # `day-first` or `month-first`, for dates such as 01/02/2024.
@@ -47,6 +50,10 @@ class Options:
             raise ValidationError({"dates": "Must be day-first or month-first."})
         if self.runs not in ("", "job", "name"):
             raise ValidationError({"runs": "Must be job or name."})
+        try:
+            find_encoding(self.encoding)
+        except LogError as error:
+            raise ValidationError({"encoding": f"{error}."}) from error
 
     @property
     def tzinfo(self) -> tzinfo:

@@ -30,7 +30,7 @@ from trainkeep.diagnose import LogError
 from trainkeep.diagnose.episodes import QUIET, Episode, split_episodes, telling_events
 from trainkeep.diagnose.events import Event
 
-OPTIONS = ("fleet", "node", "boot", "zone", "dates")
+OPTIONS = ("fleet", "node", "boot", "zone", "dates", "encoding")
 MAX_EPISODES = 10_000
 _XID = re.compile(r"(S?Xid) \([^)]{0,50}\): (\d+)")
 
@@ -74,7 +74,7 @@ def _placed_events(data: bytes, options: Options) -> Iterator[Event]:
     """The events, each with a machine and a time."""
     node, boot = options.node and check_node_name(options.node, "node"), options.time("boot")
     now = timezone.now().astimezone(options.tzinfo)
-    for event in telling_events(data, enabled_signatures(), now, MAX_FILE_BYTES):
+    for event in telling_events(data, enabled_signatures(), now, MAX_FILE_BYTES, options.encoding):
         event.writer = node or event.writer
         if event.time is None and boot and event.uptime is not None:
             event.time = boot + timedelta(seconds=event.uptime)

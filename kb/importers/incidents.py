@@ -17,28 +17,28 @@ from kb.importers.base import Options, Outcome, Problems, Store, quote, record_i
 from kb.importers.rows import OTHER, ReadRow, read_row
 from kb.importers.storing import add_sample, extend_history, record_size, store_incidents
 from kb.importers.tables import Row, TimeReader, find_table, key_of, named_rows
-from kb.importers.text import decode, json_document, json_records
+from kb.importers.text import decode, decode_table, json_document, json_records
 from kb.inventory import DEFAULT_FLEET, ensure_fleet, ensure_run
 from kb.models.fleet import Fleet
 from kb.models.incident import Incident
 from kb.models.run import Run
 from kb.text import counted, storable
 
-OPTIONS = ("fleet", "nodes", "start", "zone", "dates")
+OPTIONS = ("fleet", "nodes", "start", "zone", "dates", "encoding")
 _UNIT = re.compile(r"\s*[(\[]([^()\[\]]{1,40})[)\]]\s*$")
 _CLOCK_COLUMN = f"{OTHER}time"
 _CLOCK = re.compile(r"(?i)\d\d?:\d\d[\d:.]*(?: ?[ap]m)?")
 
 
 def read_csv(data: bytes, options: Options) -> Store:
-    text = decode(data)
+    problems, outcome = Problems(), Outcome()
+    text = decode_table(data, options, outcome)
     table = find_table(text, lambda name: _key(name) in columns.NAMES)
     if table is None:
         raise refuse(
             "No header row was found. It needs a column occurred_at, and may have: "
             f"{', '.join(columns.COLUMNS[:16])}."
         )
-    problems, outcome = Problems(), Outcome()
     rows = named_rows(table, list(_columns(table.header, outcome)), problems)
     for _, cells in rows:
         cells.update({name: columns.unescape_cell(cell) for name, cell in cells.items()})
@@ -46,7 +46,7 @@ def read_csv(data: bytes, options: Options) -> Store:
 
 
 def read_json(data: bytes, options: Options) -> Store:
-    text = decode(data)
+    text = decode(data, options)
     document = json_document(text)
     envelope = document if isinstance(document, dict) and "incidents" in document else {}
     del document

@@ -20,7 +20,7 @@ from kb.models.incident import Incident
 from kb.names import check_node_name
 from kb.text import counted, storable
 
-OPTIONS = ("fleet", "nodes", "start", "zone", "dates")
+OPTIONS = ("fleet", "nodes", "start", "zone", "dates", "encoding")
 _MAX_DAYS = 36_500
 
 
@@ -48,7 +48,7 @@ def read(data: bytes, options: Options) -> Store:
         )
     if start is None:
         raise ValidationError({"start": "Give the date of day 0: the trace has only day numbers."})
-    events = _read_events(decode(data))
+    events = _read_events(decode(data, options))
     faults = _pair(events)
     seen = len({event.node for event in events})
     if options.nodes < seen:

@@ -1,25 +1,67 @@
 """An uploaded file as text, or as JSON that knows its line numbers."""
 
 import json
+import math
 import re
 from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
-from kb.importers.base import MAX_FILE_BYTES, MAX_ROWS, refuse, unreadable
+import charset_normalizer
+from django.core.exceptions import ValidationError
+
+from kb.importers.base import MAX_FILE_BYTES, MAX_ROWS, Options, Outcome, quote, refuse, unreadable
 from trainkeep.diagnose import LogError, read_text
+from trainkeep.diagnose.reading import unpack
 
 _SPREADSHEETS = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
+# Among all that it knows, charset-normalizer takes a short Russian or French table for Czech.
+_TABLE_ENCODINGS = [
+    *("ascii", "utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32"),
+    *("cp1252", "cp1251", "cp932", "gb18030"),
+]
 _GAP = re.compile(r"\s*")
 
 
-def decode(data: bytes) -> str:
-    """Unpack and decode a file. Lines end in `\\n`."""
+def decode(data: bytes, options: Options) -> str:
+    """Unpack a file, and decode it as a log is decoded. Lines end in `\\n`."""
+    with _refusing_unreadable(data):
+        return _tidy(read_text(data, MAX_FILE_BYTES, whole=True, encoding=options.encoding))
+
+
+def decode_table(data: bytes, options: Options, outcome: Outcome) -> str:
+    """Like `decode`, but detect the encoding: spreadsheets save in their country's own."""
+    if options.encoding:
+        return decode(data, options)
+    with _refusing_unreadable(data):
+        data = b"".join(unpack(data, MAX_FILE_BYTES, whole=True))
+    # No threshold: it would count a progress bar in a cell against UTF-8.
+    found = charset_normalizer.from_bytes(
+        data, cp_isolation=_TABLE_ENCODINGS, threshold=math.inf, preemptive_behaviour=False
+    ).best()
+    if found is None:
+        raise ValidationError({"encoding": "The file's encoding cannot be detected. Name it."})
+    text = _tidy(read_text(str(found)))
+    if not found.encoding.startswith(("utf", "ascii")):
+        example = re.search(r"\w{0,20}[^\0-\x7f][^,;|\t\n]{0,20}", text)
+        outcome.notes.append(
+            f"The file was read as {found.encoding}, which gives {quote(example and example[0])}. "
+            "If that is garbled, set the option encoding."
+        )
+    return text
+
+
+@contextmanager
+def _refusing_unreadable(data: bytes) -> Iterator[None]:
     if data.startswith(_SPREADSHEETS):
         raise refuse("This is a workbook or a zip archive. Save the sheet as CSV and import that.")
     try:
-        text = read_text(data, MAX_FILE_BYTES, whole=True)
+        yield
     except LogError as error:
         raise unreadable(error) from error
+
+
+def _tidy(text: str) -> str:
     if text.startswith("```"):
         text = "\n" + text.partition("\n")[2].rstrip().removesuffix("```")
     if not text.strip():

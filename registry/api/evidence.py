@@ -22,6 +22,7 @@ from kb.incidents.logs import MAX_LOG_BYTES
 from kb.incidents.rules import MAX_TITLE_LENGTH
 from kb.models.evidence import Evidence
 from kb.models.incident import Incident
+from kb.signatures.diagnosing import decode_upload
 from registry.evidence import attach_record
 from registry.models.checkpoint import Checkpoint
 from registry.models.drill import Drill
@@ -53,6 +54,7 @@ class UploadedEvidence(Body):
     kind = serializers.ChoiceField(
         ["file", "log"], default="file", help_text="A log is unpacked, masked and diagnosed."
     )
+    encoding = serializers.CharField(default="", help_text="For a log that is not UTF-8.")
 
 
 class MarkShape(serializers.Serializer):
@@ -110,7 +112,7 @@ class Uploads(IncidentView):
         common: dict[str, Any] = {"actor": self.actor, "id": body.get("id")}
         # One byte past the limit is enough for the service to refuse it.
         if body["kind"] == "log":
-            log = file.read(MAX_LOG_BYTES + 1)
+            log = decode_upload(file.read(MAX_LOG_BYTES + 1), body["encoding"], MAX_LOG_BYTES)
             return _added(*incidents.add_log(incident, log, title=file.name, **common))
         content = file.read(MAX_FILE_BYTES + 1)
         return _added(*incidents.add_file(incident, file.name, content, **common))

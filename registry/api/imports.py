@@ -23,6 +23,7 @@ class ImportOptions(Body):
     preview = serializers.BooleanField(default=False, help_text="Store nothing.")
     fleet = Name(required=False)
     zone = Name(required=False, help_text="For times that name none. By default UTC.")
+    encoding = Name(required=False, help_text="Such as cp1251. Detected for tables, else UTF-8.")
     dates = serializers.ChoiceField(["day-first", "month-first"], required=False)
     nodes = serializers.IntegerField(required=False, help_text="The fleet's size.")
     start = Name(required=False, help_text="When the fleet's history starts.")

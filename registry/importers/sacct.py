@@ -25,7 +25,7 @@ from kb.importers.base import (
 )
 from kb.importers.storing import store_incidents, without_known_end
 from kb.importers.tables import TimeReader
-from kb.importers.text import decode
+from kb.importers.text import decode_table
 from kb.incidents import PastIncident
 from kb.inventory import ensure_fleet, ensure_nodes, known_fleet
 from kb.models.fleet import Fleet
@@ -39,14 +39,16 @@ from registry.importers.sacct_table import HOW_TO_EXPORT, read_rows
 from registry.models.attempt import Attempt, AttemptNode
 from trainkeep import hostlist
 
-OPTIONS = ("fleet", "zone", "dates", "runs")
+OPTIONS = ("fleet", "zone", "dates", "runs", "encoding")
 MAX_PLACEMENTS = 5_000_000
 _TITLES = {"host": "lost a node", "host_oom": "ran out of host memory", "unknown": "failed"}
 
 
 def read(data: bytes, options: Options) -> Store:
     outcome = Outcome()
-    return partial(_store, _read_jobs(decode(data), options, outcome), options, outcome)
+    return partial(
+        _store, _read_jobs(decode_table(data, options, outcome), options, outcome), options, outcome
+    )
 
 
 def _store(jobs: list[Job], options: Options, outcome: Outcome, actor: str) -> Outcome:

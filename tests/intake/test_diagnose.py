@@ -138,6 +138,25 @@ def test_packing_and_encoding_change_nothing(pack):
     assert (found.evidence[0].line, found.evidence[0].text) == (2, XID)
 
 
+def test_a_cut_byte_costs_one_character_and_not_the_line():
+    line = "训练中断 45%|████▌ | 显卡掉线\n".encode()
+    assert read_text(line[:2] + line[3:]) == "\ufffd练中断 45%|████▌ | 显卡掉线\n"
+
+
+@pytest.mark.parametrize(
+    "encoding, words", [("gbk", "显卡掉线"), ("cp1251", "сбой"), ("shift_jis", "故障です")]
+)
+def test_a_named_encoding_is_used_unless_the_log_is_marked_or_is_text(encoding, words):
+    line = f"{XID} {words}"
+    for log in (line.encode(encoding), line.encode("utf-16"), line, io.StringIO(line)):
+        assert diagnose(log, encoding=encoding).evidence[0].text == line
+
+
+def test_an_unknown_encoding_is_refused():
+    with pytest.raises(LogError, match="'klingon' is not an encoding"):
+        diagnose(b"", encoding="klingon")
+
+
 def test_one_line_in_the_middle_of_a_long_log_is_found_in_bounded_memory(tmp_path):
     log = tmp_path / "long.log"
     log.write_text(steps(0, 200_000) + XID + f"\n[rank1]:{TIMEOUT}" * 60_000)

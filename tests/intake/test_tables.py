@@ -67,6 +67,32 @@ def test_ordinary_files_read_like_a_clean_one(load, content):
     assert vars(load("csv", table()).incidents) == {"created": 0, "updated": 0, "unchanged": 2}
 
 
+def titled(*titles):
+    rows = [[title, f"2025-03-0{day} 10:00"] for day, title in enumerate(titles, 1)]
+    return table([["title", "occurred_at"], *rows])
+
+
+@pytest.mark.parametrize(
+    "encoding, titles",
+    [
+        ("cp1251", ["Отказ видеокарты", "Потеря связи с узлом"]),
+        ("shift_jis", ["ノードが応答しない", "メモリ障害"]),
+        ("gbk", ["显卡掉线"]),
+        ("cp1252", ["coût élevé", "Lüfter defekt"]),
+        ("utf-8", ["45%|████▌ | ▏▎▍ ✗✗ ⚠️ →→→"] * 5),
+    ],
+)
+def test_the_encoding_of_a_table_is_detected_and_a_guess_is_shown(load, encoding, titles):
+    outcome = load("csv", titled(*titles).encode(encoding))
+    assert [row[0] for row in stored()] == titles
+    assert any("set the option encoding" in note for note in outcome.notes) == (encoding != "utf-8")
+
+
+def test_a_named_encoding_wins_over_detection(load):
+    load("csv", titled("Błąd pamięci węzła").encode("cp1250"), encoding="cp1250")
+    assert stored()[0][0] == "Błąd pamięci węzła"
+
+
 def test_history_pages_no_one_and_holds_no_node(load, api):
     api.post("/api/v1/channels/", {"name": "a", "kind": "email", "target": "a@example.com"})
     load("csv", table())

@@ -39,6 +39,14 @@ NOW = datetime(2025, 4, 2, 1, 30, tzinfo=timezone.utc)  # Wednesday, 03:30 in Pa
         ("March 30, 2024, 12:00", "2024-03-30 11:00:00"),
         ("Sat Mar 30 12:00:00 CET 2024", "2024-03-30 11:00:00"),
         ("Sat, 30 Mar 2024 12:00:00 GMT", "2024-03-30 12:00:00"),
+        ("2024-03-30T12:00-07:00", "2024-03-30 19:00:00"),
+        ("2024-03-30 12:00:00-07:00", "2024-03-30 19:00:00"),
+        ("2024-03-30 12:00 UTC-11:00", "2024-03-30 23:00:00"),
+        ("2024-03-30 12:00 UTC+8", "2024-03-30 04:00:00"),
+        ("Tues 9:05 p.m.", "2025-04-01 19:05:00"),
+        ("Wednesday 04:00", "2025-03-26 03:00:00"),
+        ("30-Mar-24", "2024-03-29 23:00:00"),
+        ("29 Dec 03 10:00", "2003-12-29 09:00:00"),
         ("1711800000", "2024-03-30 12:00:00"),
         ("1711800000000", "2024-03-30 12:00:00"),
     ],
@@ -54,6 +62,16 @@ def test_times_as_people_type_them(text, utc):
         ("2024-10-27 02:30", r"happened twice.*\+0200 or \+0100"),
         ("2024-03-31 02:30", "does not exist"),
         ("2024-03-30 12:00 CST", "ambiguous zone CST"),
+        ("2026-12-30 10:00-11:00", "looks like a range"),
+        ("2026-12-30 10:00 - 11:00", "looks like a range"),
+        ("yesterday 10:00-11", "looks like a range"),
+        ("3pm-4pm", "looks like a range"),
+        ("Dec 29 03", "a year or in an hour"),
+        ("29 Dec 03", "a year or in an hour"),
+        ("Dec 29 2024 03", "not a time such as"),
+        ("March 2024", "not a time such as"),
+        ("01 02 2024", "not a time such as"),
+        ("12/03", "not a time such as"),
         ("2024-02-30", "not a real time"),
         ("25:00", "not a real time"),
         ("10 ago", "no unit"),
@@ -73,6 +91,9 @@ def test_options_settle_what_is_unclear():
     assert parse_time("01/02/2024", day_first=True).month == 2
     assert parse_time("01/02/2024", day_first=False).month == 1
     assert parse_time("2024-10-27 02:30", "Europe/Paris", fold=1).hour == 1
+    assert parse_time("2024-01-02", day_first=True).month == 1
+    with pytest.raises(TimeError, match="not a real time"):
+        parse_time("3/30/2024", day_first=True)
     with pytest.raises(TimeError, match="lacks a full date"):
         parse_time("03:12", relative=False)
 

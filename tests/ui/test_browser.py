@@ -256,3 +256,13 @@ def test_every_page_is_accessible_in_light_on_a_desk_and_in_dark_on_a_phone(page
         look(name, DESK, "light")
         findings += serious_findings(page)
     assert findings == []
+
+
+def test_a_form_shows_how_a_time_is_read_before_it_is_saved(page):
+    page.goto("/incidents/new/")
+    page.get_by_label("Occurred", exact=True).fill("2024-03-30 12:00 UTC")
+    page.get_by_label("Detected", exact=True).fill("Dec 29 03")
+
+    expect(page.locator(".field-occurred_at output")).to_contain_text("30 Mar 2024, 21:00:00 JST")
+    expect(page.locator(".field-detected_at output")).to_contain_text("a year or in an hour")
+    page.screenshot(path="/tmp/tk/lib_shot.png", full_page=True)  # TEMP

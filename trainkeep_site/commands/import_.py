@@ -25,6 +25,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--fleet", default="", metavar="NAME", help="the fleet that the records belong to")
     add("--zone", default="", help="the zone of times that name none (default: UTC)")
     add("--dates", default="", choices=("day-first", "month-first"), help="settles 01/02/2024")
+    add("--encoding", default="", help="such as cp1251 (default: detected for tables, else UTF-8)")
     add("--nodes", type=int, metavar="N", help="infinitehbd, csv, json: the fleet's size")
     add("--start", default="", metavar="DATE", help="with --nodes: when the history starts")
     add("--runs", default="", choices=("job", "name"), help="sacct: one run per job id, or name")

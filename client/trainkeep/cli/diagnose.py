@@ -27,11 +27,12 @@ def configure(parser: argparse.ArgumentParser) -> None:
         help="a file of your own signatures; may be repeated",
     )
     parser.add_argument("--zone", help="the time zone of stamps that have none (default: UTC)")
+    parser.add_argument("--encoding", help="for logs that are not UTF-8, such as gbk or cp1251")
 
 
 def run(args: argparse.Namespace) -> int:
     signatures = [signature for path in args.signatures for signature in load_signatures(path)]
-    diagnosis = diagnose_logs(_logs(args.logs), signatures, zone=args.zone)
+    diagnosis = diagnose_logs(_logs(args.logs), signatures, zone=args.zone, encoding=args.encoding)
     if args.json:
         print(json.dumps(diagnosis.to_dict()))
     else:

@@ -43,14 +43,18 @@ def diagnose(
     zone: str | tzinfo | None = None,
     now: datetime | None = None,
     limit: int | None = None,
+    encoding: str | None = None,
 ) -> Diagnosis:
     """Diagnose one log, given as text, bytes or an open file.
 
     `signatures` are added to the built-in ones and win over them. Time stamps with no zone are
     read in `zone` (UTC by default), and those with no year or date as the latest before `now`.
-    A log of more than `limit` bytes, once unpacked, raises `LogError`.
+    A log of more than `limit` bytes, once unpacked, raises `LogError`. Bytes are decoded as their
+    byte-order mark says, else as `encoding` (UTF-8 by default).
     """
-    return diagnose_logs([(None, log)], signatures, zone=zone, now=now, limit=limit)
+    return diagnose_logs(
+        [(None, log)], signatures, zone=zone, now=now, limit=limit, encoding=encoding
+    )
 
 
 def diagnose_files(
@@ -59,9 +63,10 @@ def diagnose_files(
     *,
     zone: str | tzinfo | None = None,
     now: datetime | None = None,
+    encoding: str | None = None,
 ) -> Diagnosis:
     """Diagnose the files of one job together, such as one a rank. Directories are searched."""
-    return diagnose_logs(open_logs(paths), signatures, zone=zone, now=now)
+    return diagnose_logs(open_logs(paths), signatures, zone=zone, now=now, encoding=encoding)
 
 
 def diagnose_logs(
@@ -71,8 +76,9 @@ def diagnose_logs(
     zone: str | tzinfo | None = None,
     now: datetime | None = None,
     limit: int | None = None,
+    encoding: str | None = None,
 ) -> Diagnosis:
     """Diagnose several logs of one job, each given as its name and its content."""
     catalogue = Catalogue(signatures)
     present = (now or datetime.now(timezone.utc)).astimezone(parse_zone(zone))
-    return judge([scan(log, name, catalogue, present, limit) for name, log in logs])
+    return judge([scan(log, name, catalogue, present, limit, encoding) for name, log in logs])

@@ -29,11 +29,11 @@ class Episode:
 
 
 def telling_events(
-    log: Source, signatures: Iterable[Signature], now: datetime, limit: int
+    log: Source, signatures: Iterable[Signature], now: datetime, limit: int, encoding: str | None
 ) -> Iterator[Event]:
     """Yield an event for each line that shows a fault, or the end of one."""
     catalogue, number = Catalogue(signatures), 1
-    for block in read_blocks(log, limit, whole=True):
+    for block in read_blocks(log, limit, whole=True, encoding=encoding):
         if any(map(_tells, catalogue.matching(block))):
             excerpt = Excerpt(list(split_lines(block, number)), None, now)
             yield from (excerpt.event(h) for h in excerpt.hits(catalogue) if _tells(h.signature))

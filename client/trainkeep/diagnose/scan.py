@@ -52,7 +52,12 @@ class _Sightings:
 
 
 def scan(
-    log: Source, name: str | None, catalogue: Catalogue, now: datetime, limit: int | None
+    log: Source,
+    name: str | None,
+    catalogue: Catalogue,
+    now: datetime,
+    limit: int | None,
+    encoding: str | None,
 ) -> Scan:
     """Read a log to its end."""
     head: list[Block] = []
@@ -60,7 +65,7 @@ def scan(
     sightings: dict[str, _Sightings] = defaultdict(_Sightings)
     xids: dict[tuple[str, int, str], Xid] = {}
     number = 1
-    for index, text in enumerate(read_blocks(log, limit)):
+    for index, text in enumerate(read_blocks(log, limit, encoding=encoding)):
         block = (index, number, text)
         (head if index < _END_BLOCKS else tail).append(block)
         for signature in catalogue.matching(_unescaped(text)):

@@ -45,6 +45,25 @@
     if (event.key === "Enter" && (event.ctrlKey || event.metaKey)) field.form.requestSubmit();
   });
 
+  // Shows under a time field how the server reads it.
+  on("input", "[data-time-preview]", (field) => {
+    clearTimeout(field.previewTimer);
+    field.previewTimer = setTimeout(() => previewTime(field), 300);
+  });
+
+  async function previewTime(field) {
+    const text = field.value;
+    const answer = await fetch(`${field.dataset.timePreview}?${new URLSearchParams({ text })}`)
+      .then((response) => response.json())
+      .catch(() => ({ valid: true, message: "" }));
+    if (field.value !== text) return;
+    let preview = field.parentElement.querySelector("output");
+    if (!preview) field.after((preview = document.createElement("output")));
+    document.getElementById(`${field.id}_error`)?.replaceChildren();
+    preview.className = answer.valid ? "hint" : "problem";
+    preview.textContent = answer.message;
+  }
+
   // The keyboard can scroll a region only if it can reach it.
   const scrollers = new ResizeObserver((entries) => {
     for (const { target } of entries) {
