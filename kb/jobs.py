@@ -18,7 +18,6 @@ from django.db.models import Exists, F, OuterRef, Q, QuerySet, Value
 from django.db.models.functions import Greatest, Least
 from django.utils import timezone
 
-from kb import fast_sql
 from kb.models.job import Job, Worker
 from kb.signals import job_enqueued
 
@@ -62,7 +61,9 @@ def enqueue(
     A queued job of the same kind and key stands for both: it keeps its payload and takes the
     earlier time and the higher priority.
     """
-    job = new_job(kind, key=key, priority=priority, queue=queue, needs=needs, payload=payload or {})
+    job = Job(
+        kind=kind, key=key, priority=priority, queue=queue, needs=needs, payload=payload or {}
+    )
     job.run_after += delay
     queued = Job.objects.filter(kind=kind, key=key, state=Job.State.QUEUED)
     sooner = {
@@ -73,18 +74,19 @@ def enqueue(
     # A twin that is not committed yet escapes it and displaces our row, hence the loop.
     with transaction.atomic(savepoint=False):
         while not queued.update(**sooner):
-            fast_sql.insert(job)
+            Job.objects.bulk_create([job], ignore_conflicts=True)
     if not delay:
-        announce(job)
+        _announce()
 
 
-def new_job(kind: str, **fields: Any) -> Job:
-    """An unsaved job, for a caller that stores it with other rows and then calls `announce`."""
-    return fast_sql.new(Job, kind=kind, **fields)
+def enqueue_first(kind: str, *, key: str, priority: int) -> None:
+    """Ask for a job whose key is new, so that no queued job can stand for it."""
+    Job.objects.create(kind=kind, key=key, priority=priority)
+    _announce()
 
 
-def announce(job: Job) -> None:
-    """Have it published, once the caller's transaction has committed."""
+def _announce() -> None:
+    """Have the new job published, once the caller's transaction has committed."""
     transaction.on_commit(lambda: job_enqueued.send(Job), robust=True)
 
 

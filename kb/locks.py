@@ -2,13 +2,7 @@
 
 from django.db import connection
 
-from kb import fast_sql
-
 _HISTORY = 0x7472_6B70
-
-# For a PostgreSQL statement that is its own transaction: true if it now shares the lock. Its
-# snapshot is older than the lock, so it must lock the rows on which it relies.
-SHARES_HISTORY = f"pg_try_advisory_xact_lock_shared({_HISTORY})"
 
 
 def lock_history(*, shared: bool = False) -> None:
@@ -20,4 +14,5 @@ def lock_history(*, shared: bool = False) -> None:
     """
     if connection.vendor == "postgresql":
         function = "pg_advisory_xact_lock_shared" if shared else "pg_advisory_xact_lock"
-        fast_sql.select_one(f"SELECT {function}({_HISTORY})")
+        with connection.cursor() as cursor:
+            cursor.execute(f"SELECT {function}(%s)", [_HISTORY])

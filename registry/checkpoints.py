@@ -83,7 +83,9 @@ class _Registration:
             if other.checkpoint.id != checkpoint.id and self._repeats(other.checkpoint, checkpoint):
                 transaction.set_rollback(True)
                 return other.checkpoint, False
-        copies.store_new(copy, checkpoint, manifest)
+        checkpoint.save(force_insert=True)
+        manifest.save(force_insert=True)
+        copies.store_new(copy)
         history.checkpoint_recorded(checkpoint, consequences)
         copies.retire_overwritten(copy, self._files, neighbours)
         return checkpoint, True

@@ -6,18 +6,22 @@ from typing import Any
 
 from django.core.exceptions import ValidationError
 from django.db import transaction
-from django.db.models import Model, Q
+from django.db.models import Q
 from django.utils import timezone
 
-from kb import fast_sql, jobs
 from kb.errors import Conflict
 from kb.idempotency import create_once, request_digest
 from kb.locks import lock_history
 from kb.models.run import Run
-from registry import places
+from registry import lineage, places
+from registry.contents import algorithm_of
 from registry.models.checkpoint import Checkpoint, Copy, HostReport, Status
 from registry.status import lock_checkpoint, set_copy_status, settle
-from registry.verification.queue import URGENT_PRIORITY, first_verification, queue_verification
+from registry.verification.queue import (
+    URGENT_PRIORITY,
+    queue_first_verification,
+    queue_verification,
+)
 from trainkeep.verify import Finding
 
 # Many checkpoints can share a directory. Only the latest can still be overwritten unnoticed.
@@ -27,9 +31,6 @@ _MAX_FINDINGS = 100
 
 def at_same_place(copy: Copy) -> list[Copy]:
     """The latest other copies at this copy's place that are not deleted."""
-    shared = "SELECT 1 FROM registry_copy WHERE place = %s AND id != %s LIMIT 1"
-    if not fast_sql.select_one(shared, copy.place, copy.id):
-        return []
     latest = Copy.objects.filter(place=copy.place).order_by("-created_at")[:_NEIGHBOURS]
     ids = [
         key
@@ -40,35 +41,61 @@ def at_same_place(copy: Copy) -> list[Copy]:
         return []
     return list(
         Copy.objects.filter(id__in=ids)
-        .select_related("checkpoint__manifest", "checkpoint__run")
+        .select_related("checkpoint__manifest", "checkpoint__run", "checkpoint__attempt")
         .defer("checkpoint__manifest__profile")
         .order_by("checkpoint_id")
     )
 
 
-def store_new(copy: Copy, *also: Model, only_if: fast_sql.Query = fast_sql.ALWAYS) -> bool:
-    """Store a copy with the other new rows that it needs, and queue its verification."""
-    checks = [] if copy.hosts else [first_verification(copy)]
-    if not fast_sql.insert(*also, copy, *checks, only_if=only_if):
-        return False
-    for job in checks:
-        jobs.announce(job)
-    return True
+def store_new(copy: Copy) -> None:
+    """Store a copy and queue its verification."""
+    copy.save(force_insert=True)
+    if not copy.hosts:
+        queue_first_verification(copy)
 
 
 def retire_overwritten(copy: Copy, files: list[dict[str, Any]], neighbours: list[Copy]) -> None:
     """Of two checkpoints that claim the same files, the one that was saved first is gone.
 
-    One run's word never removes another run's checkpoint: the files decide, as a worker reads them.
+    Where a registration is not enough to tell, the files decide, as a worker reads them. That is
+    so for another run's checkpoint, and for a step that may only have been registered twice.
     """
     for other in neighbours:
-        if not _overlap(files, other.checkpoint.manifest.files):
+        theirs = other.checkpoint.manifest.files
+        if not _overlap(files, theirs):
             continue
-        if other.checkpoint.run == copy.checkpoint.run:
-            older, newer = sorted((other, copy), key=lambda each: each.checkpoint.saved_at)
-            set_copy_status(older, Status.DELETED, f"Overwritten by {newer.checkpoint}.")
+        may_be_same = other.checkpoint.step == copy.checkpoint.step and not (
+            files and theirs and algorithm_of(files) == algorithm_of(theirs)
+        )
+        if other.checkpoint.run == copy.checkpoint.run and not may_be_same:
+            older, newer = (other, copy) if _was_saved_before(other, copy) else (copy, other)
+            _retire(older, f"Overwritten by {newer.checkpoint}.")
         elif not other.hosts:
             queue_verification(other, priority=URGENT_PRIORITY)
+
+
+def recheck_overwritten(copy: Copy) -> None:
+    """The files are not this copy's, so they may still be those that it was said to replace."""
+    earlier = Copy.objects.filter(place=copy.place, checkpoint__run=copy.checkpoint.run_id)
+    for other in earlier.exclude(id=copy.id).order_by("-created_at")[:1]:
+        if other.status == Status.DELETED:
+            queue_verification(other, priority=URGENT_PRIORITY)
+
+
+def _was_saved_before(first: Copy, second: Copy) -> bool:
+    ours, theirs = first.checkpoint, second.checkpoint
+    if ours.attempt_id != theirs.attempt_id:
+        return ours.saved_at <= theirs.saved_at
+    segment = lineage.Segment(ours.attempt)
+    return segment.rank(ours) <= segment.rank(theirs)
+
+
+def _retire(copy: Copy, detail: str) -> None:
+    """Take a trainer's word that a copy is gone. A pinned one stands until a worker has looked."""
+    if copy.checkpoint.pinned and not copy.hosts:
+        queue_verification(copy, priority=URGENT_PRIORITY)
+    else:
+        set_copy_status(copy, Status.DELETED, detail)
 
 
 def add_copy(
@@ -124,8 +151,8 @@ def mark_rotated(run: Run, uri: str, at: datetime | None = None) -> int:
     if not rotated:
         rotated = list(live.filter(~Q(hosts={}), uri__in=spellings))
     for copy in rotated:
-        set_copy_status(copy, Status.DELETED, "The trainer rotated it away.")
-    return len(rotated)
+        _retire(copy, "The trainer rotated it away.")
+    return sum(copy.status == Status.DELETED for copy in rotated)
 
 
 @transaction.atomic

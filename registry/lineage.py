@@ -6,6 +6,7 @@ The order is the one that `registry.arrangement` stores, so a walk reads only wh
 import uuid
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any
 
 from django.db.models import Exists, OuterRef, Q, QuerySet
 
@@ -42,7 +43,7 @@ class Segment:
         """Whether a checkpoint of this attempt is among them."""
         return self.last is None or self.rank(checkpoint) <= self.rank(self.last)
 
-    def rank(self, checkpoint: Checkpoint) -> tuple[object, ...]:
+    def rank(self, checkpoint: Checkpoint) -> tuple[Any, ...]:
         """Sorts this attempt's checkpoints, oldest first."""
         return tuple(getattr(checkpoint, name) for name in self.order)
 

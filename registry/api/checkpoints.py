@@ -52,14 +52,29 @@ class CheckpointDetail(CheckpointShape):
     files = FileShape(many=True, source="manifest.files")
     copies = CopyShape(many=True)
     tainted_by = serializers.SerializerMethodField(help_text="The ids of the incidents.")
+    same_contents = serializers.SerializerMethodField(
+        help_text="The ids of the run's other checkpoints that have the same bytes."
+    )
     verifying = serializers.SerializerMethodField(help_text="The share read, during a check.")
 
     class Meta(CheckpointShape.Meta):
-        fields = [*CheckpointShape.Meta.fields, "files", "copies", "tainted_by", "verifying"]
+        fields = [
+            *CheckpointShape.Meta.fields,
+            "files",
+            "copies",
+            "tainted_by",
+            "same_contents",
+            "verifying",
+        ]
 
     @extend_schema_field({"type": "array", "items": {"type": "string", "format": "uuid"}})
     def get_tainted_by(self, checkpoint: Checkpoint) -> list[uuid.UUID]:
         return list(checkpoint.taints.values_list("incident_id", flat=True))
+
+    @extend_schema_field({"type": "array", "items": {"type": "string", "format": "uuid"}})
+    def get_same_contents(self, checkpoint: Checkpoint) -> list[uuid.UUID]:
+        same = checkpoint.run.checkpoints.filter(contents=checkpoint.contents).exclude(contents="")
+        return list(same.exclude(id=checkpoint.id).values_list("id", flat=True)[:100])
 
     def get_verifying(self, checkpoint: Checkpoint) -> float | None:
         return verification_progress(checkpoint)

@@ -4,8 +4,10 @@ from collections.abc import Collection
 from dataclasses import dataclass
 
 from registry.models.checkpoint import UNDECIDED, Checkpoint, Copy, DrillState, Status, Tier
+from registry.resume.presence import first_present
 
 _NEAREST_FIRST = list(Tier)
+_MAX_TWINS = 50
 _DETAILS = {
     Status.PENDING: "It has not been verified yet.",
     Status.UNREACHABLE: "Its storage could not be read. That says nothing about its bytes.",
@@ -31,18 +33,33 @@ class Allocation:
 
     def sources(self, checkpoint: Checkpoint) -> list[tuple[Checkpoint, Copy]]:
         """What to read: its bases, oldest first, then itself. Raises Unusable."""
-        sources = [(checkpoint, self._copy_of(checkpoint))]
+        sources = [self._source_of(checkpoint)]
         base = checkpoint.base
         while base:
             try:
-                sources.append((base, self._copy_of(base)))
+                sources.append(self._source_of(base))
             except Unusable as problem:
                 reason = problem.reason if problem.reason in UNDECIDED else "base_unusable"
                 raise Unusable(reason, f"It builds on {base}. {problem.detail}") from None
             base = base.base
         return sources[::-1]
 
-    def _copy_of(self, checkpoint: Checkpoint) -> Copy:
+    def _source_of(self, checkpoint: Checkpoint) -> tuple[Checkpoint, Copy]:
+        """The best copy of its bytes, which may have been registered as a checkpoint of its own."""
+        twins = _sound_copies_of_twins(checkpoint)
+        try:
+            usable = self._usable_copies(checkpoint)
+        except Unusable:
+            if not any(map(self._reaches, twins)):
+                raise
+            usable = []
+        ranked = sorted(usable, key=self._rank) + sorted(
+            filter(self._reaches, twins), key=self._rank
+        )
+        copy = first_present(ranked)
+        return copy.checkpoint, copy
+
+    def _usable_copies(self, checkpoint: Checkpoint) -> list[Copy]:
         self._require_safe(checkpoint)
         trusted = [Status.VERIFIED]
         if self.accept_pending and checkpoint.file_count:
@@ -50,7 +67,7 @@ class Allocation:
         copies = list(checkpoint.copies.defer("versions", "findings"))
         near = [copy for copy in copies if self._reaches(copy)]
         if usable := [copy for copy in near if copy.status in trusted]:
-            return min(usable, key=self._rank)
+            return usable
         if any(copy.status == Status.PENDING for copy in near):
             raise Unusable(
                 Status.PENDING, "The copy that these nodes can read is not yet verified."
@@ -86,6 +103,20 @@ class Allocation:
             _NEAREST_FIRST.index(Tier(copy.tier)),
             copy.created_at.timestamp(),
         )
+
+
+def _sound_copies_of_twins(checkpoint: Checkpoint) -> list[Copy]:
+    """The same step and bytes, registered again in the run, as after a move and a scan."""
+    is_suspect = checkpoint.tainted or checkpoint.drill == DrillState.FAILED
+    if is_suspect or checkpoint.bad_contents or not checkpoint.contents:
+        return []
+    same_bytes = Checkpoint.objects.filter(contents=checkpoint.contents).exclude(id=checkpoint.id)
+    twins = [
+        each
+        for each in same_bytes.defer("findings", "metadata")[:_MAX_TWINS]
+        if each.safe and (each.run_id, each.step) == (checkpoint.run_id, checkpoint.step)
+    ]
+    return [copy for each in twins for copy in each.copies.filter(status=Status.VERIFIED)]
 
 
 def _describe(finding: dict[str, str]) -> str:

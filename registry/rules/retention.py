@@ -130,6 +130,7 @@ def decide(
     keep |= until_released
     keep |= {key: save.in_use for key, save in stored.items() if save.in_use}
     _keep_bases(stored, keep)
+    _keep_copies(stored, keep)
 
     reach = [age.agreed for save, age in zip(counted, ages, strict=True) if save.id in keep]
     return Decision(
@@ -267,3 +268,11 @@ def _keep_bases(stored: Mapping[Hashable, Save], keep: dict[Hashable, str]) -> N
         while save.base in stored and save.base not in keep:
             keep[save.base] = f"the base of step {save.step}"
             save = stored[save.base]
+
+
+def _keep_copies(stored: Mapping[Hashable, Save], keep: dict[Hashable, str]) -> None:
+    """Bytes that were registered at two places are one checkpoint, and both places stay."""
+    kept = {(save.contents, save.step) for key, save in stored.items() if key in keep}
+    for key, save in stored.items():
+        if save.contents and save.is_safe and (save.contents, save.step) in kept:
+            keep.setdefault(key, "a copy of a checkpoint that is kept")

@@ -33,9 +33,8 @@ def queue_verification(
     jobs.enqueue("verify", key=str(copy.id), priority=priority, delay=delay)
 
 
-def first_verification(copy: Copy) -> Job:
-    """The unsaved job of a copy that is not stored yet."""
-    return jobs.new_job("verify", key=str(copy.id), priority=_priority_of(copy))
+def queue_first_verification(copy: Copy) -> None:
+    jobs.enqueue_first("verify", key=str(copy.id), priority=_priority_of(copy))
 
 
 def _priority_of(copy: Copy) -> int:
@@ -43,19 +42,26 @@ def _priority_of(copy: Copy) -> int:
     return int(min(copy.checkpoint.saved_at, timezone.now()).timestamp() * 1000) - 2**50
 
 
+def shared_copies() -> QuerySet[Copy]:
+    """The copies that lie where a worker can look, whether or not their files are still there."""
+    return Copy.objects.filter(hosts={}).exclude(uri__startswith=SYNTHETIC)
+
+
 def readable_copies() -> QuerySet[Copy]:
     """The copies whose files a worker can get at."""
-    shared = Copy.objects.filter(hosts={}).exclude(uri__startswith=SYNTHETIC)
-    return shared.exclude(status=Status.DELETED)
+    return shared_copies().exclude(status=Status.DELETED)
 
 
 @transaction.atomic
 def request_verification(checkpoint: Checkpoint) -> int:
-    """Check again every copy that a worker can read. Returns how many there are."""
-    readable = readable_copies().filter(checkpoint=checkpoint)
-    for copy in readable:
+    """Check every shared copy again, even a deleted one: its files may have been restored.
+
+    Returns how many there are.
+    """
+    copies = shared_copies().filter(checkpoint=checkpoint)
+    for copy in copies:
         queue_verification(copy, priority=URGENT_PRIORITY)
-    return len(readable)
+    return len(copies)
 
 
 def verification_progress(checkpoint: Checkpoint) -> float | None:

@@ -3,6 +3,7 @@
 from datetime import timedelta
 
 from django.db import transaction
+from django.db.models import Q
 from django.utils import timezone
 
 from kb import jobs
@@ -13,6 +14,10 @@ from registry.verification.queue import SCRUB_PRIORITY, queue_verification, read
 from trainkeep_site.core.config import config
 
 _AT_ONCE = 100
+# Putting the right files back is enough to make these sound again.
+_MAY_BE_RESTORED = Q(
+    status__in=(Status.CORRUPT, Status.MISSING), checkpoint__bad_contents=False
+) & ~Q(checkpoint__contents="")
 
 
 @transaction.atomic
@@ -34,7 +39,7 @@ def scrub(period: timedelta) -> int:
     rested = now - timedelta(hours=config().scrub_rest_hours)
     stalest = (
         readable_copies()
-        .filter(status=Status.VERIFIED, checked_at__lte=rested)
+        .filter(Q(status=Status.VERIFIED) | _MAY_BE_RESTORED, checked_at__lte=rested)
         .exclude(id__in=waiting_keys)
         .select_related("checkpoint")
         .order_by("checked_at")
@@ -44,7 +49,8 @@ def scrub(period: timedelta) -> int:
         if budget.spent_until > now:
             break
         queue_verification(copy, priority=SCRUB_PRIORITY)
-        budget.spent_until += timedelta(days=(copy.checkpoint.size_bytes or 0) / bytes_per_day)
+        size = 0 if copy.status == Status.MISSING else copy.checkpoint.size_bytes or 0
+        budget.spent_until += timedelta(days=size / bytes_per_day)
         queued += 1
     budget.save()
     return queued

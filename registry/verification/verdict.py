@@ -3,10 +3,10 @@
 from django.db import transaction
 
 from kb.locks import lock_history
-from registry import copies, lineage
-from registry.contents import contents_of
+from registry import copies, history, lineage
 from registry.models.checkpoint import Checkpoint, Copy, DrillState, Manifest, Status
 from registry.status import lock_checkpoint, set_copy_status
+from registry.verification import changes
 from registry.verification.criteria import (
     MISMATCH_CODES,
     Criteria,
@@ -14,21 +14,28 @@ from registry.verification.criteria import (
     comparable,
     expected_files,
 )
+from registry.verification.identity import Identity, files_of
 from registry.verification.queue import queue_verification
-from trainkeep.verify import Finding, Report, changed_tensors, compare_profiles
+from trainkeep.verify import Finding, Report, compare_profiles
 
 MAX_FINDINGS = 200
 _SEVERITY = {"error": 0, "warning": 1, "info": 2}
 
 
-def record_report(copy: Copy, report: Report, criteria: Criteria, *, scrub: bool = False) -> None:
-    """Store the outcome. Needs the shared history lock."""
+def record_report(
+    copy: Copy, report: Report, criteria: Criteria, identity: Identity, *, scrub: bool = False
+) -> None:
+    """Store the outcome, in the caller's transaction."""
+    # New contents can show it to be a copy of a tainted checkpoint.
+    lock_history(shared=identity.contents in ("", copy.checkpoint.contents))
+    was_deleted = copy.status == Status.DELETED
     checkpoint = copy.checkpoint = lock_checkpoint(copy.checkpoint)
     copy.refresh_from_db(fields=["status"])
     findings = _stored(report.findings)
     if copy.status == Status.DELETED:
-        return
-    if report.gone:
+        if was_deleted and changes.are_restored(copy, report, criteria, identity):
+            _record_reading(copy, report, criteria, identity)
+    elif report.gone:
         set_copy_status(copy, Status.MISSING, "None of its files is there.", findings)
     elif report.status == "unreachable":
         # An outage takes back neither a verdict of damage nor, in a mere scrub, a good one.
@@ -41,10 +48,11 @@ def record_report(copy: Copy, report: Report, criteria: Criteria, *, scrub: bool
     elif criteria.expected is None and expected_files(checkpoint):
         # Another copy gave the digests while this one was read, and it has to match them.
         queue_verification(copy)
-    elif _overwritten(copy, report, criteria):
+    elif changes.are_overwritten(copy, report):
         set_copy_status(copy, Status.DELETED, "A later save overwrote it in place.")
     else:
-        _record_reading(copy, checkpoint, report, criteria)
+        report.findings += changes.stray_writes(copy, report, criteria)
+        _record_reading(copy, report, criteria, identity)
 
 
 @transaction.atomic
@@ -57,8 +65,8 @@ def mark_unchecked(copy: Copy, error: str) -> None:
     set_copy_status(copy, status, f"The check failed: {error}", copy.findings)
 
 
-def _record_reading(copy: Copy, checkpoint: Checkpoint, report: Report, criteria: Criteria) -> None:
-    sound = report.status == "verified"
+def _record_reading(copy: Copy, report: Report, criteria: Criteria, identity: Identity) -> None:
+    checkpoint, sound = copy.checkpoint, report.status == "verified"
     faithful = not any(finding.code in MISMATCH_CODES for finding in report.findings)
     if faithful or copy.checked_at is None:
         copy.versions = {file.path: file.version for file in report.files}
@@ -70,60 +78,33 @@ def _record_reading(copy: Copy, checkpoint: Checkpoint, report: Report, criteria
         checkpoint.size_bytes = sum(file.size for file in report.files)
         checkpoint.file_count = len(report.files)
         checkpoint.save(update_fields=["bad_contents", "format", "size_bytes", "file_count"])
+    elif copy.checked_at is None:
+        copies.recheck_overwritten(copy)
 
     manifest = Manifest.objects.filter(checkpoint=checkpoint)
-    if sound:
+    if sound and report.profile:
         manifest.update(profile=report.profile)
         checkpoint.has_optimizer = report.profile["has_optimizer"] if report.tensor_count else None
         checkpoint.save(update_fields=["has_optimizer"])
-    set_copy_status(copy, report.status, "", _stored(report.findings))
+    if sound and identity.contents != checkpoint.contents:
+        checkpoint.contents, checkpoint.contents_algorithm = identity.contents, identity.algorithm
+        checkpoint.save(update_fields=["contents", "contents_algorithm"])
+        history.contents_known(checkpoint)
+    set_copy_status(copy, report.status, "", _stored(report.findings), revive=True)
     if sound and criteria.expected is None:
-        files = [
-            {"path": file.path, "size": file.size, "digest": file.digest}
-            for file in sorted(report.files, key=lambda file: file.path)
-        ]
-        manifest.update(files=files)
-        checkpoint.contents = contents_of(files)
-        checkpoint.save(update_fields=["contents"])
-        copies.retire_overwritten(copy, files, copies.at_same_place(copy))
+        manifest.update(files=files_of(report))
+        copies.retire_overwritten(copy, files_of(report), copies.at_same_place(copy))
     if sound and report.profile and not checkpoint.base_id:
         _compare_successors(checkpoint, report.profile)
-
-
-def _overwritten(copy: Copy, report: Report, criteria: Criteria) -> bool:
-    """Whether a later save took the files' place, as opposed to something damaging them."""
-    expected = {file.path: file.digest for file in criteria.expected or ()}
-    differing = [file for file in report.files if expected.get(file.path) != file.digest]
-    if not expected or not differing:
-        return False
-    later_step = report.step is not None and report.step > copy.checkpoint.step
-    if copy.versions:
-        rewritten = all(file.version != copy.versions.get(file.path) for file in differing)
-    else:
-        registered = copy.created_at.timestamp()
-        rewritten = later_step or all(file.modified_at > registered for file in differing)
-    if not rewritten or later_step:
-        return rewritten
-
-    against_others = set()
-    if report.profile and criteria.baseline:
-        against_others = {each.code for each in compare_profiles(report.profile, criteria.baseline)}
-    explained = {"size_mismatch", "digest_mismatch", "step_mismatch", *against_others}
-    if any(each.severity == "error" and each.code not in explained for each in report.findings):
-        return False
-    earlier = copy.checkpoint.manifest.profile
-    if not (earlier and report.profile):
-        return True
-    # A save changes many tensors. A stray write, which also moves the mtime, changes one.
-    changed, total = changed_tensors(report.profile, earlier)
-    return total == 0 or changed > 1 or changed == total
 
 
 def _compare_successors(checkpoint: Checkpoint, profile: dict[str, object]) -> None:
     """The newest is verified first, so a successor may have had nothing to be compared with."""
     if checkpoint.tainted or checkpoint.drill == DrillState.FAILED:
         return
-    later = checkpoint.attempt.checkpoints.filter(saved_at__gt=checkpoint.saved_at)
+    later = checkpoint.attempt.checkpoints.all()
+    if checkpoint.attempt.implicit:
+        later = later.filter(saved_at__gt=checkpoint.saved_at)
     branches = [later] + [
         lineage.Segment(child).checkpoints()
         for child in checkpoint.children.filter(weights_only=False)
@@ -131,7 +112,7 @@ def _compare_successors(checkpoint: Checkpoint, profile: dict[str, object]) -> N
     for rows in branches:
         rows = comparable(rows, checkpoint).filter(step__gt=checkpoint.step, bad_contents=False)
         # A condemned successor hands the comparison on to the next one.
-        for successor in rows.order_by("saved_at", "step")[:20]:
+        for successor in rows.order_by(*lineage.Segment(checkpoint.attempt).order)[:20]:
             if not _condemned_by(profile, checkpoint, successor):
                 break
 

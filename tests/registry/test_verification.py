@@ -122,10 +122,13 @@ def test_vanished_is_missing_and_rotated_is_deleted(story):
     assert story.reverify(checkpoint)["status"] == "deleted"
 
 
-def test_a_file_overwritten_by_a_later_save_is_deleted_not_corrupt(story):
-    checkpoint = story.save(100, 1)
-    time.sleep(0.02)
-    write_weights(story.files[checkpoint], seed=1234)
+def test_a_file_that_holds_a_later_step_is_deleted_not_corrupt(story, root):
+    def write(step):
+        torch.save({"step": step, "model": {"fc.weight": torch.randn(32, 32)}}, root / "last.pt")
+
+    write(100)
+    checkpoint = story.save(100, 1, uri=str(root / "last.pt"), files=None)
+    write(200)
 
     assert story.reverify(checkpoint)["status"] == "deleted"
 
@@ -320,7 +323,7 @@ def test_a_checkpoint_on_s3_is_verified_and_its_overwrite_is_noticed(story, s3, 
 
     s3.upload(write_weights(path, 1).parent, "registry/step-1")
 
-    assert story.reverify(checkpoint)["status"] == "deleted"
+    assert story.reverify(checkpoint)["status"] == "corrupt"
 
 
 def test_a_scrub_of_one_that_failed_its_drill_condemns_no_successor(story):

@@ -1,7 +1,6 @@
 """Making, finding and revoking tokens."""
 
 import contextlib
-import functools
 import hashlib
 import secrets
 import uuid
@@ -12,7 +11,6 @@ from django.core.exceptions import ValidationError
 from django.db import DatabaseError, transaction
 from django.utils import timezone
 
-from kb import fast_sql
 from kb.errors import Conflict
 from kb.names import SYSTEM_ACTOR
 from trainkeep_site.accounts import audit
@@ -94,15 +92,7 @@ def revoke_token(token: Token, *, actor: str) -> None:
 
 def find_token(secret: str) -> Token | None:
     """The row is read on every request, so that a revocation holds at once."""
-    digest = _digest(secret)
-    row = fast_sql.select_one(_BY_DIGEST, digest)
-    return _token_as_of(digest, row) if row else None
-
-
-@functools.lru_cache(maxsize=1024)
-def _token_as_of(digest: str, row: object) -> Token | None:
-    """Built again only when its row has changed."""
-    return Token.objects.filter(digest=digest).first()
+    return Token.objects.filter(digest=_digest(secret)).first()
 
 
 def note_use(token: Token) -> None:

@@ -21,8 +21,7 @@ def connection_settings(url: str, *, sqlite_file: Path, sqlite_sync: str) -> dic
         config["CONN_HEALTH_CHECKS"] = True
         # A server that vanishes without closing its connections is noticed within a minute.
         patience = {"connect_timeout": 5, "keepalives_idle": 30, "tcp_user_timeout": 30_000}
-        # Only kb.fast_sql prepares its statements.
-        config["OPTIONS"] = patience | {"prepare_threshold": 5} | config.get("OPTIONS", {})
+        config["OPTIONS"] = patience | config.get("OPTIONS", {})
         return config
     if not url:
         config["NAME"] = str(sqlite_file)

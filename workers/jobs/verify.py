@@ -8,14 +8,20 @@ from django.conf import settings
 from django.utils import timezone
 
 from kb.jobs import Lease, Retry
-from kb.locks import lock_history
 from kb.models.job import Job
-from registry.models.checkpoint import Copy
+from registry.models.checkpoint import Copy, Status
 from registry.models.verification import ScanPart
 from registry.verification import parts
 from registry.verification.criteria import Criteria, criteria_for
+from registry.verification.identity import identify
 from registry.verification.limits import limiter_for, reading_threads
-from registry.verification.queue import SCRUB_PRIORITY, queue_verification, readable_copies
+from registry.verification.queue import (
+    SCRUB_PRIORITY,
+    URGENT_PRIORITY,
+    queue_verification,
+    readable_copies,
+    shared_copies,
+)
 from registry.verification.verdict import mark_unchecked, record_report
 from trainkeep.storage import OutsideRoots, RateLimiter, StorageError
 from trainkeep.verify import Report, files_to_scan, judge_scans, verify_checkpoint
@@ -25,7 +31,9 @@ _SLOW_TO_APPEAR = timedelta(seconds=90)
 
 
 def run(lease: Lease) -> None:
-    copy = readable_copies().select_related("checkpoint").filter(id=lease.job.key).first()
+    # A deleted copy is read only on request, to find out whether its files were restored.
+    copies = shared_copies() if lease.job.priority == URGENT_PRIORITY else readable_copies()
+    copy = copies.select_related("checkpoint").filter(id=lease.job.key).first()
     if copy is None:
         # Deleted meanwhile, so the parts that are left need no reading.
         ScanPart.objects.filter(copy__id=lease.job.key).delete()
@@ -41,11 +49,11 @@ def run(lease: Lease) -> None:
     if scans:
         found = [scan for part in scans for scan in part]
         report = judge_scans(copy.uri, found, **_arguments(copy, criteria))
-    elif _handed_out(lease, copy, criteria):
+    elif copy.status != Status.DELETED and _handed_out(lease, copy, criteria):
         return
     else:
         report = _read(lease, copy, criteria, limiter)
-    _finish(lease, copy, report, criteria)
+    _finish(lease, copy, report, criteria, limiter)
 
 
 def give_up(job: Job) -> None:
@@ -82,18 +90,24 @@ def _read(lease: Lease, copy: Copy, criteria: Criteria, limiter: RateLimiter | N
     )
 
 
-def _finish(lease: Lease, copy: Copy, report: Report, criteria: Criteria) -> None:
+def _finish(
+    lease: Lease, copy: Copy, report: Report, criteria: Criteria, limiter: RateLimiter | None
+) -> None:
+    is_expected = copy.status != Status.DELETED
     absent = report.gone or any(finding.code == "missing_file" for finding in report.findings)
-    if absent and lease.job.tries == 1:
+    if absent and is_expected and lease.job.tries == 1:
         # A trainer removes an old checkpoint first and reports the rotation a moment later.
         raise Retry("Some files are absent. Looking once more.", timedelta(seconds=3))
+    try:
+        identity = identify(copy, report, limiter)
+    except StorageError as problem:
+        raise Retry(str(problem)) from problem
 
-    unreachable = report.status == "unreachable" and not report.gone
+    unreachable = is_expected and report.status == "unreachable" and not report.gone
     with lease.held() if unreachable else lease.commit():
-        lock_history(shared=True)
+        record_report(copy, report, criteria, identity, scrub=lease.job.priority == SCRUB_PRIORITY)
         copy.parts.all().delete()
-        record_report(copy, report, criteria, scrub=lease.job.priority == SCRUB_PRIORITY)
-        if absent and timezone.now() - copy.created_at < _SLOW_TO_APPEAR:
+        if absent and is_expected and timezone.now() - copy.created_at < _SLOW_TO_APPEAR:
             queue_verification(copy, delay=timedelta(seconds=30))
     if unreachable:
         raise Retry(copy.detail, timedelta(seconds=min(3 * lease.job.tries, 600)))

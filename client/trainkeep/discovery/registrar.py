@@ -40,6 +40,10 @@ class _Known:
     saved_at_on_record: float  # By the server's clock.
     is_live: bool
 
+    def was_saved_at(self, moment: float) -> bool:
+        times = (self.saved_at, self.saved_at_on_record)
+        return any(abs(each - moment) < _SAME_MOMENT for each in times)
+
 
 class Registrar:
     """Each `sweep` is safe to repeat, so one that fails half way is simply run again."""
@@ -128,8 +132,10 @@ class Registrar:
 
     def _consider(self, location: Location, candidate: Candidate) -> float:
         known = self._known.get(self._place(candidate), [])
-        moments = [moment for each in known for moment in (each.saved_at, each.saved_at_on_record)]
-        if any(abs(moment - candidate.saved_at) < _SAME_MOMENT for moment in moments):
+        if same := [each for each in known if each.was_saved_at(candidate.saved_at)]:
+            if not any(each.is_live for each in same):
+                self._client.post(route("checkpoints", same[0].id, "verify"))
+                self._tell(candidate, f"is back, and will be verified again as {same[0].id}")
             self._done.add(candidate)
             return 0.0
         first_seen, readiness = self._seen[candidate]

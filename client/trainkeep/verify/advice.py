@@ -16,6 +16,7 @@ ADVICE = {
     **dict.fromkeys(("tensor_vanished", "file_vanished", "shape_changed"), _IF_MEANT),
     **dict.fromkeys(("unreachable", "still_changing"), _RETRY),
     "bad_manifest": "Restore it from another copy, or remove it to check without its digests.",
+    "changed_in_place": f"If a rollback saved this step again, accept this finding. {_RESTORE}",
     "empty_file": f"Check for a full disk or quota. {_RESTORE}",
     "error_page": "Download it again, with the right address and credentials.",
     "lfs_pointer": "Run `git lfs pull`.",

@@ -40,6 +40,7 @@ BASIS: dict[str, Basis] = {
     "step_mismatch": "plausibility",
     "unsafe_pickle": "plausibility",
     # It differs from an earlier checkpoint in a way that training seldom explains.
+    "changed_in_place": "plausibility",
     "file_vanished": "plausibility",
     "shape_changed": "plausibility",
     "stale_file": "plausibility",
