@@ -20,6 +20,7 @@ from django.views.decorators.http import require_http_methods
 from kb.masking.notice import collect_masked
 from trainkeep.errors import TrainkeepError
 from trainkeep.times import TimeError, parse_zone
+from trainkeep_site.core import authority
 
 View = Callable[..., HttpResponseBase]
 ZONE_COOKIE = "trainkeep_zone"
@@ -41,7 +42,11 @@ def page(
                 raise PermissionDenied(f"This needs the {role} role.")
             if "\0" in unquote(request.get_full_path()):
                 raise Http404
-            with timezone.override(_viewer_zone(request)), collect_masked() as masked:
+            with (
+                timezone.override(_viewer_zone(request)),
+                authority.acting_as(request.user.authority),
+                collect_masked() as masked,
+            ):
                 response = checked(request, **kwargs)
             if masked:
                 _tell_of_masking(request, response, masked)

@@ -10,10 +10,16 @@ from kb.batches import batched
 from kb.models.fleet import Node, NodeEvent
 from kb.models.incident import Incident, IncidentNode
 from trainkeep.causes import HARDWARE_CAUSES
+from trainkeep_site.core import authority
 
 
 def holding_links() -> QuerySet[IncidentNode]:
-    """The links by which incidents keep nodes out of service now."""
+    """The links by which incidents keep nodes out of service now, for every run."""
+    return accusing_links().filter(incident__limited_to_runs__isnull=True)
+
+
+def accusing_links() -> QuerySet[IncidentNode]:
+    """The same, with those that hold a node only for the runs of the token that reported it."""
     return IncidentNode.objects.filter(
         Q(incident__cause="sdc", incident__status__in=Incident.STANDING)
         | Q(incident__cause__in=HARDWARE_CAUSES, incident__status=Incident.Status.OPEN),
@@ -45,7 +51,7 @@ def settle_states(
     node_ids: Iterable[int], *, actor: str, reason: str, incident: Incident | None = None
 ) -> None:
     """Store each node's state, and put those that changed on record. Needs the history lock."""
-    now = timezone.now()
+    now, caller = timezone.now(), authority.current()
     for batch in batched(sorted(set(node_ids))):
         nodes = Node.objects.filter(id__in=batch)
         causes: dict[int, set[str]] = {}
@@ -66,6 +72,8 @@ def settle_states(
             for node in nodes
             if (state := _state(node, causes.get(node.id, set()))) != node.state
         ]
+        if events and caller.runs is not None and not caller.reports_new_fact:
+            raise caller.beyond_its_runs(f"change the state of {events[0].node.name} for every run")
         for state in {event.state for event in events}:
             changed = [event.node_id for event in events if event.state == state]
             Node.objects.filter(id__in=changed).update(state=state, state_since=now)

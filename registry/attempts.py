@@ -1,11 +1,12 @@
 """Recording the start of an attempt, and what is learnt about it later."""
 
+import copy
 import uuid
 from collections.abc import Iterable
 from datetime import datetime
 from typing import Any, TypedDict, Unpack
 
-from django.core.exceptions import ValidationError
+from django.core.exceptions import PermissionDenied, ValidationError
 from django.db import transaction
 from django.utils import timezone
 
@@ -16,6 +17,7 @@ from registry import history, lineage
 from registry.models.attempt import Attempt, AttemptNode
 from registry.models.checkpoint import Checkpoint
 from registry.rules.facts import CLOCK_TOLERANCE
+from trainkeep_site.core import authority
 
 
 class AttemptChanges(TypedDict, total=False):
@@ -66,11 +68,13 @@ def start_attempt(
             clock_offset_seconds=report.get("clock_offset_seconds"),
             environment=report.get("environment", {}),
             node_count=len(names),
+            limited_token=authority.current().runs is not None,
         )
         _apply(attempt, report)
         attempt.save(force_insert=True)
         _set_nodes(attempt, names)
-        history.attempt_recorded(attempt, created=True)
+        with authority.reporting_new_fact(not _interrupts_another(attempt)):
+            history.attempt_recorded(attempt, created=True)
         return attempt
 
     return create_once(Attempt, id, digest, create)
@@ -85,17 +89,59 @@ def update_attempt(attempt_id: uuid.UUID, **changes: Unpack[AttemptChanges]) -> 
             "This attempt only holds checkpoints that named none, and cannot be changed. "
             "Report the real attempt, with its started_at: they will join it."
         )
+    before = copy.copy(attempt)
     _apply(attempt, changes)
+    is_new_fact = _only_adds_to(before, attempt)
     if "nodes" in changes:
         names = inventory.node_names(changes["nodes"])
+        known = set(attempt.nodes.values_list("name", flat=True))
+        is_new_fact &= known == set(names)
+        _require_oncall_to_drop(attempt, known - set(names))
         attempt.node_count = len(names)
         attempt.node_links.all().delete()
         _set_nodes(attempt, names)
     # Heartbeats write `last_seen_at` without the lock.
     changed = ["parent", "weights_only", "node_count", "gpus", "world_size"]
     attempt.save(update_fields=[*changed, "training_at", "ended_at", "reason"])
-    history.attempt_recorded(attempt, created=False)
+    with authority.reporting_new_fact(is_new_fact):
+        history.attempt_recorded(attempt, created=False)
     return attempt
+
+
+def _interrupts_another(attempt: Attempt) -> bool:
+    """Whether the record shows an earlier attempt of the run at work after this one's start."""
+    if authority.current().is_oncall:
+        return False
+    start = attempt.started_at
+    earlier = attempt.run.attempts.filter(implicit=False, started_at__lt=start)
+    previous = earlier.order_by("-started_at").first()
+    return previous is not None and _was_at_work_after(previous, start)
+
+
+def _only_adds_to(before: Attempt, after: Attempt) -> bool:
+    """Whether a change only says how the attempt ended, and takes back nothing on record."""
+    if (before.parent_id, before.weights_only) != (after.parent_id, after.weights_only):
+        return before.parent_id is None
+    if after.ended_at in (None, before.ended_at):
+        return True
+    had_no_end = before.reason in ("", Attempt.Reason.LOST)
+    return had_no_end and not _was_at_work_after(before, after.ended_at)
+
+
+def _was_at_work_after(attempt: Attempt, moment: datetime) -> bool:
+    moment += CLOCK_TOLERANCE
+    reported_end = None if attempt.reason == Attempt.Reason.LOST else attempt.ended_at
+    saved_later = attempt.checkpoints.filter(attempt_inferred=False, saved_at__gt=moment)
+    signs = filter(None, (reported_end, attempt.last_seen_at))
+    return any(at > moment for at in signs) or saved_later.exists()
+
+
+def _require_oncall_to_drop(attempt: Attempt, nodes: set[str]) -> None:
+    """Dropping a node can clean the attempt's next saves, though it lifts no taint today."""
+    if nodes and not authority.current().is_oncall and attempt.exposures.exists():
+        raise PermissionDenied(
+            "This attempt is under suspicion, so taking nodes off it takes the oncall role."
+        )
 
 
 def _apply(attempt: Attempt, changes: AttemptChanges) -> None:

@@ -12,11 +12,14 @@ from kb import inventory
 from kb.idempotency import replayed, request_digest, reused
 from kb.locks import lock_history
 from kb.models.run import Run
-from registry import copies, history, places
+from kb.names import SYSTEM_ACTOR
+from registry import copies, history, places, starts
 from registry.contents import algorithm_of, contents_of
 from registry.file_lists import parse_files
 from registry.models.attempt import Attempt
 from registry.models.checkpoint import Checkpoint, Copy, Manifest, Tier
+from registry.ownership import require_own_place
+from trainkeep_site.core import authority
 
 
 class NewCheckpoint(TypedDict):
@@ -63,7 +66,13 @@ class _Registration:
         self._files, self._hosts = parse_files(report.get("files") or [])
         if self._hosts:
             places.check_hosts(self._hosts, self._files, "files")
-        places.check_uri(report["uri"], node_local=bool(self._hosts))
+        try:
+            places.check_uri(report["uri"], node_local=bool(self._hosts))
+        except ValidationError as error:
+            starts.note_refused_save(report["run"], " ".join(error.messages), actor=SYSTEM_ACTOR)
+            raise
+        if not self._hosts:
+            require_own_place(report["uri"])
         self._report = report
         self.digest = request_digest({**report, "files": [self._files, self._hosts]})
         self.id = chosen_id or uuid.UUID(self.digest, version=4)
@@ -86,7 +95,10 @@ class _Registration:
         checkpoint.save(force_insert=True)
         manifest.save(force_insert=True)
         copies.store_new(copy)
-        history.checkpoint_recorded(checkpoint, consequences)
+        with authority.reporting_new_fact():
+            history.checkpoint_recorded(checkpoint, consequences)
+        if not checkpoint.attempt_inferred:
+            starts.note_sign_of_life(attempt, checkpoint.saved_at, actor=SYSTEM_ACTOR)
         copies.retire_overwritten(copy, self._files, neighbours)
         return checkpoint, True
 

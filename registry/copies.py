@@ -16,6 +16,7 @@ from kb.models.run import Run
 from registry import lineage, places
 from registry.contents import algorithm_of
 from registry.models.checkpoint import Checkpoint, Copy, HostReport, Status
+from registry.ownership import require_own_place
 from registry.status import lock_checkpoint, set_copy_status, settle
 from registry.verification.queue import (
     URGENT_PRIORITY,
@@ -27,6 +28,7 @@ from trainkeep.verify import Finding
 # Many checkpoints can share a directory. Only the latest can still be overwritten unnoticed.
 _NEIGHBOURS = 20
 _MAX_FINDINGS = 100
+SAID_TO_BE_GONE = "The trainer says that it has removed it. It is pinned, so a worker will look."
 
 
 def at_same_place(copy: Copy) -> list[Copy]:
@@ -84,15 +86,18 @@ def recheck_overwritten(copy: Copy) -> None:
 
 def _was_saved_before(first: Copy, second: Copy) -> bool:
     ours, theirs = first.checkpoint, second.checkpoint
-    if ours.attempt_id != theirs.attempt_id:
-        return ours.saved_at <= theirs.saved_at
-    segment = lineage.Segment(ours.attempt)
-    return segment.rank(ours) <= segment.rank(theirs)
+    if ours.attempt_id == theirs.attempt_id:
+        segment = lineage.Segment(ours.attempt)
+        return segment.rank(ours) <= segment.rank(theirs)
+    if ours.reported_saved_at or theirs.reported_saved_at:
+        return ours.attempt.started_at <= theirs.attempt.started_at
+    return ours.saved_at <= theirs.saved_at
 
 
 def _retire(copy: Copy, detail: str) -> None:
     """Take a trainer's word that a copy is gone. A pinned one stands until a worker has looked."""
     if copy.checkpoint.pinned and not copy.hosts:
+        Copy.objects.filter(id=copy.id).update(detail=SAID_TO_BE_GONE)
         queue_verification(copy, priority=URGENT_PRIORITY)
     else:
         set_copy_status(copy, Status.DELETED, detail)
@@ -112,6 +117,8 @@ def add_copy(
     if hosts:
         places.check_hosts(hosts, files, "hosts")
     places.check_uri(uri, node_local=bool(hosts))
+    if not hosts:
+        require_own_place(uri)
     digest = request_digest({"of": checkpoint.id, "uri": uri, "tier": tier, "hosts": hosts})
     place = places.place_of(uri, hosts.values())
 

@@ -10,9 +10,12 @@ from datetime import datetime
 from django.db import transaction
 from django.db.models import Max, Q
 
+from kb import holds
 from kb.locks import lock_history
+from kb.models.fleet import Node
 from kb.models.incident import Incident
 from kb.models.run import Run
+from kb.names import SYSTEM_ACTOR
 from kb.signals import history_changed
 from registry import facts, taint
 from registry.arrangement import arrange
@@ -142,6 +145,8 @@ def finish_upgrade() -> None:
                 history_changed.send(Run, fleet=run.fleet)
             refresh_soon(run.pk)
         taint.derive_all(taint.standing_incidents())
+        held = Node.objects.filter(state=Node.State.QUARANTINED).values_list("id", flat=True)
+        holds.settle_states(held, actor=SYSTEM_ACTOR, reason="No incident holds it any longer.")
         PendingDerivation.objects.all().delete()
 
 

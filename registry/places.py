@@ -1,7 +1,7 @@
 """Where a copy lies: checking a URI against the storage roots, and naming its place."""
 
 import hashlib
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from django.conf import settings
@@ -33,6 +33,13 @@ def place_of(uri: str, hosts: Iterable[str] = ()) -> str:
     """The same for two copies only if writing one overwrites the other."""
     spelled = "\0".join([normalize_uri(uri), *sorted(set(hosts))])
     return hashlib.blake2b(spelled.encode(errors="replace"), digest_size=16).hexdigest()
+
+
+def and_parents(uri: str) -> Iterator[str]:
+    """The URI and each directory above it."""
+    while uri not in ("", "s3:/"):
+        yield uri
+        uri = uri.rpartition("/")[0]
 
 
 def check_hosts(hosts: Mapping[str, str], files: list[dict[str, Any]], field: str) -> None:

@@ -16,6 +16,7 @@ from registry.signals import safety_changed
 
 SETTINGS = (
     "accept_pending",
+    "allow_quarantined_nodes",
     "restore_bytes_per_second_per_node",
     "restore_stagger_seconds",
     "keep_last",

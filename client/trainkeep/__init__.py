@@ -24,6 +24,7 @@ if TYPE_CHECKING:
         ResumeError,
         ResumeUndecided,
         SaveFailed,
+        StartRefused,
         StateMismatch,
     )
     from trainkeep.training.guards import Guards
@@ -42,6 +43,7 @@ __all__ = [
     "ResumeUndecided",
     "SaveFailed",
     "Session",
+    "StartRefused",
     "StateMismatch",
     "TrainkeepError",
     "TransformersCallback",
@@ -62,6 +64,7 @@ _HOMES = {
     "ResumeUndecided": "training.errors",
     "SaveFailed": "training.errors",
     "Session": "training.session",
+    "StartRefused": "training.errors",
     "StateMismatch": "training.errors",
     "TrainkeepError": "errors",
     "TransformersCallback": "training.transformers",

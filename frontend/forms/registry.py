@@ -58,6 +58,11 @@ class PolicyForm(forms.Form):
         label="Delete the files that the plan drops", required=False
     )
     grace_seconds = TypedDuration(label="Grace before deleting")
+    allow_quarantined_nodes = forms.BooleanField(
+        label="Let jobs start on quarantined nodes",
+        required=False,
+        help_text="What they save on a node that is suspected of SDC is tainted.",
+    )
     accept_pending = forms.BooleanField(
         label="Resume from a checkpoint that is not yet verified",
         required=False,

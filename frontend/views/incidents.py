@@ -115,7 +115,13 @@ def clear_node(request: HttpRequest, pk: uuid.UUID) -> str:
 @button()
 def confirm_taint(request: HttpRequest, pk: uuid.UUID) -> str:
     taint.confirm(get_object_or_404(Incident, pk=pk), actor=actor(request))
-    return "The taint is in force."
+    return "Confirmed: starts now roll back past the tainted checkpoints."
+
+
+@button()
+def confirm(request: HttpRequest, pk: uuid.UUID) -> str:
+    incidents.confirm_incident(get_object_or_404(Incident, pk=pk), actor=actor(request))
+    return "Confirmed: the incident now applies to every run."
 
 
 @form_page("trainer")
@@ -183,6 +189,7 @@ urlpatterns = [
     path("incidents/<uuid:pk>/restore/", restore, name="incident-restore"),
     path("incidents/<uuid:pk>/clear-node/", clear_node, name="incident-clear-node"),
     path("incidents/<uuid:pk>/confirm-taint/", confirm_taint, name="taint-confirm"),
+    path("incidents/<uuid:pk>/confirm/", confirm, name="incident-confirm"),
     path("incidents/<uuid:pk>/comment/", comment, name="incident-comment"),
     path("incidents/<uuid:pk>/dismiss/", dismiss, name="incident-dismiss"),
     path("incidents/<uuid:pk>/merge/", merge, name="incident-merge"),

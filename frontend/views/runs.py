@@ -20,6 +20,7 @@ from registry.models.attempt import Attempt
 from registry.models.checkpoint import Checkpoint
 from registry.models.telemetry import StepTimes
 from registry.resume import resume_point
+from registry.starts import standing_alarms
 from registry.verification.queue import verification_lag
 from workers.models.snapshot import RunSnapshot
 
@@ -60,6 +61,7 @@ def run_page(request: HttpRequest, name: str) -> HttpResponseBase:
         "open_incidents": run.incidents.filter(status=Incident.Status.OPEN).order_by(
             "-occurred_at"
         )[:5],
+        "alarms": standing_alarms(run),
         "events": run.events.order_by("-id")[:10],
         "schedule": schedule_of(run),
         "drills": run.drills.select_related("checkpoint")

@@ -20,6 +20,7 @@ from kb.models.fleet import Fleet
 from kb.models.incident import Incident
 from kb.models.run import Run
 from trainkeep.causes import HARDWARE_CAUSES
+from trainkeep_site.core import authority
 
 __all__ = ["Receipt", "receive_alerts"]
 
@@ -45,7 +46,7 @@ def receive_alerts(
         try:
             firing = read_alert(raw)
             # One transaction each: a delivery that is cut off comes again, and goes on from here.
-            with transaction.atomic():
+            with transaction.atomic(), authority.reporting_new_fact():
                 lock_history()
                 incident = _store(firing, fleet, actor)
             touched[str(incident.id)] = incident

@@ -1,6 +1,7 @@
 """What every route shares: roles, run-limited tokens and paging."""
 
 import functools
+from contextlib import ExitStack
 from typing import Any, TypeVar
 
 from django.core.exceptions import ValidationError
@@ -12,6 +13,7 @@ from rest_framework.pagination import CursorPagination
 from rest_framework.response import Response
 
 from kb.masking.notice import collect_masked
+from trainkeep_site.core import authority
 
 Row = TypeVar("Row", bound=Model)
 
@@ -58,11 +60,16 @@ class ApiView(GenericAPIView):
     ordering: tuple[str, ...] = ("-pk",)
 
     def dispatch(self, request: Any, *args: Any, **kwargs: Any) -> Any:
-        with collect_masked() as masked:
+        with collect_masked() as masked, ExitStack() as self._until_answered:
             response = super().dispatch(request, *args, **kwargs)
         if masked and request.method != "GET" and response.status_code < 400:
             _tell_of_masking(response, sorted(masked))
         return response
+
+    def initial(self, request: Any, *args: Any, **kwargs: Any) -> None:
+        super().initial(request, *args, **kwargs)
+        if request.user.is_authenticated:
+            self._until_answered.enter_context(authority.acting_as(request.user.authority))
 
     @property
     def actor(self) -> str:

@@ -77,10 +77,16 @@ class OneIncident(IncidentView):
         incident, changes = self.incident(id), self.body(IncidentEdit, partial=True)
         if "run" in changes:
             self.require_run(changes["run"])
-        oncall = request.user.has_role("oncall")  # type: ignore[union-attr]
-        return self.answer(
-            incidents.update_incident(incident, actor=self.actor, may_lift_taint=oncall, **changes)
-        )
+        return self.answer(incidents.update_incident(incident, actor=self.actor, **changes))
+
+
+class Confirm(IncidentView):
+    run_scoped = False
+
+    @extend_schema(request=None, responses=IncidentShape)
+    def post(self, request: Request, id: uuid.UUID) -> Response:
+        """Let what a run-limited token reported hold its nodes, and taint, in every run."""
+        return self.answer(incidents.confirm_incident(self.incident(id), actor=self.actor))
 
 
 class Dismiss(IncidentView):
@@ -136,6 +142,7 @@ class Comments(IncidentView):
 urlpatterns = [
     path("incidents/", Incidents.as_view()),
     path("incidents/<uuid:id>/", OneIncident.as_view()),
+    path("incidents/<uuid:id>/confirm/", Confirm.as_view()),
     path("incidents/<uuid:id>/dismiss/", Dismiss.as_view()),
     path("incidents/<uuid:id>/restore/", Restore.as_view()),
     path("incidents/<uuid:id>/merge/", MergeInto.as_view()),

@@ -4,6 +4,7 @@ from kb.incidents.creating import create_incident
 from kb.incidents.editing import (
     EditConflict,
     clear_nodes,
+    confirm_incident,
     dismiss_incident,
     restore_incident,
     stamp_progress,
@@ -28,6 +29,7 @@ __all__ = [
     "add_note",
     "add_reference",
     "clear_nodes",
+    "confirm_incident",
     "create_incident",
     "dismiss_incident",
     "find_incident",

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from kb.budgets import TIMES
+from kb.incidents.limits import joint_limit
 from kb.models.incident import Incident
 from trainkeep.causes import HARDWARE_CAUSES, TAINTING_CAUSES
 
@@ -14,7 +15,7 @@ _TAINT_BASIS = ("run", "attempt_id", "attempt_inferred", "suspect_since", "suspe
 
 def account_of(incident: Incident, values: Account) -> dict[str, Any]:
     """An incident's editable values, with the rest of what combining looks at."""
-    more = ("source", "signature", "advice", "attempt_inferred")
+    more = ("source", "signature", "advice", "attempt_inferred", "limited_to_runs")
     return {**values, **{field: getattr(incident, field) for field in more}}
 
 
@@ -57,6 +58,7 @@ def combine(first: Account, second: Account) -> dict[str, Any]:
     )
     for field in ("root_cause", "recovery_action"):
         values[field] = "\n\n".join(dict.fromkeys(filter(None, [first[field], second[field]])))
+    values["limited_to_runs"] = joint_limit(first, second)
     values["remedy"] = first["remedy"] or second["remedy"]
     values["details"] = {**second["details"], **first["details"]}
     if first["details"].get("armed") != second["details"].get("armed") and not values[

@@ -77,7 +77,7 @@ def store_draft(draft: Draft, actor: str) -> Incident:
     incident.budgets = FleetBudgets(incident.fleet).for_cause(incident.cause, incident.occurred_at)
     settle_status(incident)
     incident.save(force_insert=True)
-    link_nodes(incident, draft.nodes)
+    link_nodes(incident, draft.nodes, hold=not draft.injected)
     incident.timeline.create(kind=TimelineEntry.Kind.CREATED, actor=actor, text=incident.title)
     if draft.log:
         attach_log(incident, draft.log, actor=actor)

@@ -8,6 +8,7 @@ from typing import Any
 from django.utils import timezone
 
 from kb.budgets import TIMES
+from kb.incidents.limits import limit_for
 from kb.incidents.logs import Log, read_log
 from kb.incidents.nearby import earliest_start
 from kb.incidents.rules import check_incident, clean_words
@@ -27,6 +28,8 @@ class Draft:
     fleet: Fleet | str | None
     nodes: list[str]
     log: Log | None
+    # The fault was put into a drill or a self-check on purpose, so it says nothing of the nodes.
+    injected: bool = False
 
     @property
     def run_name(self) -> str | None:
@@ -40,6 +43,7 @@ def draft_incident(
     fleet: Fleet | str | None = None,
     nodes: str | Iterable[str] = (),
     log: str | bytes | Log | None = None,
+    injected: bool = False,
     **fields: Any,
 ) -> Draft:
     """Check a report and read its log. This is the slow part, so it writes nothing."""
@@ -57,6 +61,9 @@ def draft_incident(
             setattr(draft if field == "nodes" else incident, field, value)
         if "occurred_at" not in given:
             _take_times(draft, draft.log.diagnosis)
+    if injected:
+        draft.injected = incident.game_day = incident.taints_nothing = True
+    incident.limited_to_runs = limit_for({"cause": incident.cause, "nodes": draft.nodes})
     return draft
 
 

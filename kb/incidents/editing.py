@@ -21,6 +21,7 @@ from kb.names import SYSTEM_ACTOR
 from kb.signals import incident_changed
 from kb.text import clean_text
 from trainkeep import hostlist
+from trainkeep_site.core import authority
 
 
 class EditConflict(Conflict):
@@ -41,7 +42,6 @@ def update_incident(
     *,
     actor: str,
     version: int | None = None,
-    may_lift_taint: bool = True,
     **changes: Any,
 ) -> Incident:
     """Change some fields, and return the incident as it now is.
@@ -73,7 +73,7 @@ def update_incident(
         named = changes.get("run", stored["run"])
         if (run := run_of_attempt(attempt_id, named)) and not named:
             changes["run"] = run.name
-    if not may_lift_taint and (fields := could_lift_taint(stored, changes)):
+    if not authority.current().is_oncall and (fields := could_lift_taint(stored, changes)):
         raise PermissionDenied(
             f"Changing {', '.join(fields)} could lift taint, which takes the oncall role."
         )
@@ -117,6 +117,18 @@ def dismiss_incident(incident: Incident, *, actor: str, reason: str = "") -> Inc
     if incident.status != Incident.Status.DISMISSED:
         text = clean_text(reason, "reason")
         apply_changes(incident, {"status": Incident.Status.DISMISSED}, actor=actor, text=text)
+    return incident
+
+
+@transaction.atomic
+def confirm_incident(incident: Incident, *, actor: str) -> Incident:
+    """Let what a run-limited token reported hold its nodes, and taint, in every run."""
+    incident = _lock_unmerged(incident)
+    if incident.limited_to_runs is not None:
+        if (caller := authority.current()).runs is not None:
+            raise caller.beyond_its_runs("let the incident affect every run")
+        text = "Confirmed: it now applies to every run."
+        apply_changes(incident, {"limited_to_runs": None}, actor=actor, text=text)
     return incident
 
 

@@ -14,11 +14,13 @@ from kb.incidents.combining import Account, account_of, combine, obstacle
 from kb.incidents.creating import place, store_draft
 from kb.incidents.drafts import Draft, draft_incident
 from kb.incidents.evidence import attach_log
+from kb.incidents.limits import may_join
 from kb.incidents.nearby import NearbyAttempt, nearby_attempts
 from kb.incidents.rules import EDITABLE
 from kb.incidents.storing import apply_changes, lock, values_of
 from kb.models.incident import Incident, IncidentReport, TimelineEntry
 from trainkeep.causes import HARDWARE_CAUSES, TAINTING_CAUSES
+from trainkeep_site.core import authority
 
 Source = Incident.Source
 # Reports that an attempt has stopped, which it does only once.
@@ -112,6 +114,8 @@ def _candidates(draft: Draft, attempts: list[NearbyAttempt]) -> list[Incident]:
     )
     if new.attempt_id:
         found = found.filter(Q(attempt_id=None) | Q(attempt_id=new.attempt_id))
+    if authority.current().runs is not None:
+        found = found.filter(run=new.run_id)
     hosts = set(draft.nodes).union(*(attempt.nodes for attempt in attempts))
     attempt_ids = {attempt.id for attempt in attempts}
     related = [
@@ -146,7 +150,7 @@ def _same_fault(known: Account, report: Account) -> bool:
         broken = other["cause"] in HARDWARE_CAUSES - TAINTING_CAUSES and other["nodes"]
         if one["cause"] in TAINTING_CAUSES and broken and not covered:
             return False
-    return obstacle(known, report) is None
+    return may_join(known, report) and obstacle(known, report) is None
 
 
 def _set_by_hand(incident: Incident) -> set[str]:

@@ -112,6 +112,11 @@ def warnings_for(incident: Incident) -> list[str]:
     since = incident.suspect_since
     if incident.cause in TAINTING_CAUSES and since and since > timezone.now():
         found.append("The window opens in the future, so it taints nothing yet. Check its zone.")
+    if incident.limited_to_runs is not None and incident.status in Incident.STANDING:
+        found.append(
+            f"A token that is limited to {', '.join(incident.limited_to_runs)} reported this. It "
+            "takes no node out of service, and taints no other run, until on-call confirms it."
+        )
     if incident.timeout_only:
         found.append(
             "Only the NCCL timeout noticed this fault. Heartbeats or node alerts would have "

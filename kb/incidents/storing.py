@@ -8,6 +8,7 @@ from typing import Any
 from kb import holds
 from kb.batches import batched
 from kb.budgets import FleetBudgets
+from kb.incidents.limits import can_reach_other_runs, limit_for
 from kb.incidents.rules import EDITABLE, check_incident
 from kb.inventory import ensure_nodes, ensure_run
 from kb.locks import lock_history
@@ -52,6 +53,8 @@ def apply_changes(
 ) -> None:
     """Change a locked incident. With nothing new and nothing to say, nothing is written."""
     stored = values_of(incident)
+    if not can_reach_other_runs(stored) and "limited_to_runs" not in changes:
+        changes = {**changes, "limited_to_runs": limit_for({**stored, **changes})}
     before = {
         field: stored[field] if field in stored else getattr(incident, field) for field in changes
     }
@@ -94,7 +97,7 @@ def settle_status(incident: Incident) -> None:
         incident.status = Incident.Status.RESOLVED if recovered else Incident.Status.OPEN
 
 
-def link_nodes(incident: Incident, names: list[str]) -> list[int]:
+def link_nodes(incident: Incident, names: list[str], *, hold: bool = True) -> list[int]:
     """Make these the incident's nodes. Returns the ids of the nodes that were dropped."""
     wanted = {node.id for node in ensure_nodes(names, incident.fleet)}
     linked = set(incident.node_links.values_list("node_id", flat=True))
@@ -102,7 +105,8 @@ def link_nodes(incident: Incident, names: list[str]) -> list[int]:
     for batch in batched(dropped):
         incident.node_links.filter(node_id__in=batch).delete()
     IncidentNode.objects.bulk_create(
-        IncidentNode(incident=incident, node_id=node_id) for node_id in sorted(wanted - linked)
+        IncidentNode(incident=incident, node_id=node_id, holds=hold)
+        for node_id in sorted(wanted - linked)
     )
     return dropped
 

@@ -11,9 +11,11 @@ from kb.api.fields import Body, Name, Number
 from kb.models.run import Run
 from registry import policies
 from registry.api._lookups import RegistryView
+from registry.models.checkpoint import Status
 from registry.models.policy import AcceptedFinding, RunEvent
 from registry.retention import planning
 from registry.retention.releasing import release_suspects
+from registry.retention.sparing import to_spare
 from registry.rules.retention import MIN_KEPT
 from registry.verification.criteria import withdraw_acceptance
 from registry.verification.queue import verification_lag
@@ -56,6 +58,7 @@ class RunDetail(RunShape):
 
 class PolicyShape(Body):
     accept_pending = serializers.BooleanField()
+    allow_quarantined_nodes = serializers.BooleanField()
     restore_bytes_per_second_per_node = serializers.IntegerField(min_value=0, max_value=2**50)
     restore_stagger_seconds = Number(min_value=0, max_value=3600)
     keep_last = serializers.IntegerField(min_value=MIN_KEPT, max_value=1_000_000)
@@ -80,6 +83,18 @@ class RetentionShape(serializers.Serializer):
     awaiting_release = DroppedShape(many=True, help_text="Kept until a person releases them.")
     horizon_seconds = serializers.FloatField(allow_null=True)
     delete_enabled = serializers.BooleanField()
+
+
+class SpareQuery(Body):
+    last_safe = serializers.IntegerField(min_value=1, max_value=1_000, default=MIN_KEPT)
+
+
+class SparedShape(KeptShape):
+    status = serializers.ChoiceField(Status.choices)
+
+
+class SpareListShape(serializers.Serializer):
+    spare = SparedShape(many=True, help_text="The most important first.")
 
 
 class ReleaseReceipt(serializers.Serializer):
@@ -137,6 +152,17 @@ class Retention(RegistryView):
         return Response(RetentionShape(shown).data)
 
 
+class Spare(RegistryView):
+    @extend_schema(parameters=[SpareQuery], responses=SpareListShape)
+    def get(self, request: Request, run: str) -> Response:
+        """What a trainer's own rotation must leave alone."""
+        found = self.find_run(run)
+        plan = planning.plan(found) if found else planning.Plan()
+        spared = to_spare(plan, **self.query(SpareQuery))
+        rows = [{**vars(checkpoint), "reason": reason} for checkpoint, reason in spared]
+        return Response(SpareListShape({"spare": rows}).data)
+
+
 class ReleaseSuspects(RegistryView):
     @extend_schema(request=None, responses=ReleaseReceipt)
     def post(self, request: Request, run: str) -> Response:
@@ -166,6 +192,7 @@ urlpatterns = [
     path("runs/<str:run>/policy/", Policy.as_view()),
     path("runs/<str:run>/retention/", Retention.as_view()),
     path("runs/<str:run>/retention/release-suspects/", ReleaseSuspects.as_view()),
+    path("runs/<str:run>/retention/spare/", Spare.as_view()),
     path("runs/<str:run>/events/", Events.as_view()),
     path("runs/<str:run>/accepted-findings/<int:id>/", OneAcceptance.as_view()),
 ]

@@ -9,6 +9,7 @@ from rest_framework.response import Response
 from kb.api.base import ApiView
 from kb.api.fields import Body, Document, Id, Name
 from registry.drills.screening import record_selfcheck
+from registry.models.drill import SelfCheck
 
 
 class EccCounters(Body):
@@ -47,8 +48,13 @@ class DeviceVerdict(serializers.Serializer):
 class SelfCheckShape(serializers.Serializer):
     id = serializers.UUIDField()
     node = serializers.CharField(source="entry.node.name")
-    passed = serializers.BooleanField(source="entry.passed", allow_null=True)
+    passed = serializers.SerializerMethodField()
     devices = DeviceVerdict(source="entry.details.devices", many=True)
+
+    def get_passed(self, check: SelfCheck) -> bool | None:
+        """The node's record does not count a check with an injected fault. This answer does."""
+        results = [device["passed"] for device in check.entry.details["devices"]]
+        return False if False in results else all(results) or None
 
 
 class SelfChecks(ApiView):

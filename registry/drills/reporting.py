@@ -102,7 +102,7 @@ def _hardware_incident(drill: Drill, accused: dict[str, list[str]]) -> Incident:
             "injection": drill.injection,
         },
         demo=drill.run.demo,
-        game_day=bool(drill.injection),
+        injected=bool(drill.injection),
     )[0]
 
 

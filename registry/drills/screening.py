@@ -11,8 +11,10 @@ from kb.models.fleet import NodeCheck
 from kb.models.incident import Incident
 from kb.names import check_node_name
 from kb.nodes import record_check
+from registry import taint
 from registry.models.drill import DeviceResult, SelfCheck
 from trainkeep.drill.peers import judge_device
+from trainkeep_site.core import authority
 
 Report = dict[str, Any]
 _MOST_PEERS = 200
@@ -79,9 +81,14 @@ def _judge(check: SelfCheck) -> None:
         if cause:
             _report_failure(check, report, cause)
     results = [report["passed"] for report in devices]
-    entry.passed = False if False in results else all(results) or None
+    if not any(report["injected"] for report in devices):
+        entry.passed = False if False in results else all(results) or None
     entry.summary = " ".join(f"{report['device']}: {report['summary']}" for report in devices)
     entry.save(update_fields=["passed", "summary", "details"])
+    if entry.passed:
+        # It may be an earlier check that had nothing to be compared with until now.
+        with authority.reporting_new_fact():
+            taint.follow_passed_check(entry)
 
 
 def _report_failure(check: SelfCheck, report: Report, cause: str) -> None:
@@ -97,7 +104,7 @@ def _report_failure(check: SelfCheck, report: Report, cause: str) -> None:
         occurred_at=check.entry.checked_at,
         root_cause=report["summary"],
         details={"selfcheck": str(check.id), "device": report},
-        game_day=report["injected"],
+        injected=report["injected"],
     )
 
 

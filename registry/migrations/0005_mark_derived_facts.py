@@ -27,7 +27,17 @@ def mark_derived_facts(apps, schema_editor):
     harmless = incidents.filter(details__armed=False, suspect_since=F("suspect_until"))
     harmless.update(taints_nothing=True)
 
-    if attempts.exists():
+    # A fault that was injected into a drill or a self-check says nothing about its node.
+    tests = incidents.filter(source__in=["double_run", "selfcheck"], game_day=True)
+    injected = [
+        key
+        for key, details in tests.values_list("id", "details")
+        if details.get("injection") or details.get("device", {}).get("injected")
+    ]
+    incidents.filter(id__in=injected).update(taints_nothing=True)
+    apps.get_model("kb", "IncidentNode").objects.filter(incident__in=injected).update(holds=False)
+
+    if injected or attempts.exists():
         apps.get_model("registry", "PendingDerivation").objects.create()
 
 

@@ -56,6 +56,8 @@ class Attempt(models.Model):
     received_at = models.DateTimeField(null=True)
     # The server's clock minus the node's, if the reporter measured that and corrected its times.
     clock_offset_seconds = models.FloatField(null=True)
+    # A run-limited token reported on it, so its telemetry holds no node for other runs.
+    limited_token = models.BooleanField(default=False)
 
     class Meta:
         indexes = [models.Index(fields=["run", "-started_at"], name="attempt_by_run")]

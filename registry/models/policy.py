@@ -13,6 +13,8 @@ class RunPolicy(models.Model):
     run = models.OneToOneField(Run, models.CASCADE, primary_key=True, related_name="policy")
     # Resume may give a checkpoint that is committed with digests but not yet verified.
     accept_pending = models.BooleanField(default=False)
+    # The library and the wrapper may start on a quarantined node. What they save there is tainted.
+    allow_quarantined_nodes = models.BooleanField(default=False)
     # 0 turns either limit off.
     restore_bytes_per_second_per_node = models.BigIntegerField(default=2**30)
     restore_stagger_seconds = models.FloatField(default=30)

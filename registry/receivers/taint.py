@@ -20,6 +20,4 @@ def derive_imported_taint(fleet: Fleet, **_: Any) -> None:
 
 @receiver(node_passed_check)
 def move_window_to_check(check: NodeCheck, **_: Any) -> None:
-    """A check that is reported late may be the last clean one before a known fault."""
-    later = taint.standing_incidents().filter(cause="sdc", occurred_at__gte=check.checked_at)
-    taint.derive_all(later.filter(nodes=check.node_id))
+    taint.follow_passed_check(check)

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from django.db.models import Exists, OuterRef, Q
 
+from kb import holds
 from kb.models.fleet import Node
 from kb.models.incident import Incident, IncidentNode
 from kb.models.run import Run
@@ -50,7 +51,8 @@ def unfit_nodes(run: Run) -> list[str]:
         Q(fleet=run.fleet_id) | Exists(used) | Exists(blamed),
         state__in=Node.UNFIT_STATES,
     )
-    return sorted(unfit.values_list("name", flat=True))
+    accused = holds.accusing_links().filter(incident__run=run).values_list("node__name", flat=True)
+    return sorted({*unfit.values_list("name", flat=True), *accused})
 
 
 def _follow_override(run: Run, policy: RunPolicy, allocation: Allocation, answer: Resume) -> bool:

@@ -46,17 +46,15 @@ class Allocation:
 
     def _source_of(self, checkpoint: Checkpoint) -> tuple[Checkpoint, Copy]:
         """The best copy of its bytes, which may have been registered as a checkpoint of its own."""
-        twins = _sound_copies_of_twins(checkpoint)
+        is_unread = checkpoint.status == Status.PENDING
+        twins = [] if is_unread else list(filter(self._reaches, _sound_copies_of_twins(checkpoint)))
         try:
             usable = self._usable_copies(checkpoint)
         except Unusable:
-            if not any(map(self._reaches, twins)):
+            if not twins:
                 raise
             usable = []
-        ranked = sorted(usable, key=self._rank) + sorted(
-            filter(self._reaches, twins), key=self._rank
-        )
-        copy = first_present(ranked)
+        copy = first_present([*sorted(usable, key=self._rank), *sorted(twins, key=self._rank)])
         return copy.checkpoint, copy
 
     def _usable_copies(self, checkpoint: Checkpoint) -> list[Copy]:

@@ -37,17 +37,11 @@ def unclaimed(copy: Copy, uris: dict[str, str]) -> list[str]:
 
 def _neighbours(copy: Copy, uris: Iterable[str]) -> Iterator[tuple[str, uuid.UUID]]:
     live = readable_copies()
-    around = {above for uri in uris for above in _and_parents(uri)}
+    around = {above for uri in uris for above in places.and_parents(uri)}
     keys = [places.place_of(uri) for uri in around]
     groups = [live.filter(place__in=batch) for batch in batched(keys)]
     for rows in (live.filter(checkpoint__run=copy.checkpoint.run_id), *groups):
         yield from rows.values_list("uri", "checkpoint_id")
-
-
-def _and_parents(uri: str) -> Iterator[str]:
-    while uri not in ("", "s3:/"):
-        yield uri
-        uri = uri.rpartition("/")[0]
 
 
 def _real(uri: str) -> str:

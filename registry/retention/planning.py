@@ -32,6 +32,10 @@ class Plan:
     delete: list[Checkpoint] = field(default_factory=list)
     # Those of `keep` that stay until a person releases them.
     awaiting_release: list[Checkpoint] = field(default_factory=list)
+    # The safe ones on the lineage, on which the run can fall back.
+    counted: list[Checkpoint] = field(default_factory=list)
+    # The ids of the safe ones that something uses, or that a finished attempt ended with.
+    needed: set[uuid.UUID] = field(default_factory=set)
     # How far back from its newest safe checkpoint the run can still roll.
     horizon_seconds: float | None = None
 
@@ -63,6 +67,8 @@ def plan(run: Run, *, store_dates: bool = False) -> Plan:
         keep=[(each, reasons[each.id]) for each in rows if each.id in reasons],
         delete=[each for each in rows if each.id not in reasons],
         awaiting_release=[each for each in rows if each.id in decision.awaiting_release],
+        counted=[checkpoints[key] for key in decision.counted if isinstance(key, uuid.UUID)],
+        needed={each.id for each in rows if each.id in decision.needed},
         horizon_seconds=decision.horizon_seconds,
     )
 

@@ -86,6 +86,10 @@ class Decision:
     delete: set[Hashable] = field(default_factory=set)
     # Those of `keep` that stay until a person releases them.
     awaiting_release: set[Hashable] = field(default_factory=set)
+    # The safe ones on the lineage, newest first.
+    counted: list[Hashable] = field(default_factory=list)
+    # The safe ones that something uses, or that a finished attempt ended with.
+    needed: set[Hashable] = field(default_factory=set)
     # When each one stopped counting. To be stored for the next call; None for all others.
     uncounted_since: dict[Hashable, datetime] = field(default_factory=dict)
     # How far back from its newest safe checkpoint the run can still roll.
@@ -133,10 +137,17 @@ def decide(
     _keep_copies(stored, keep)
 
     reach = [age.agreed for save, age in zip(counted, ages, strict=True) if save.id in keep]
+    parents = {each.parent for each in attempts if each.last_heard_at is None}
     return Decision(
         keep=keep,
         delete=stored.keys() - keep.keys(),
         awaiting_release=set(until_released),
+        counted=[save.id for save in counted],
+        needed={
+            key
+            for key, save in stored.items()
+            if save.is_safe and (save.in_use or key in parents or key in until_released)
+        },
         uncounted_since=uncounted_since,
         horizon_seconds=max(reach, default=None),
     )

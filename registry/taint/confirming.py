@@ -3,6 +3,7 @@
 from django.db import transaction
 
 from kb.errors import Conflict
+from kb.incidents import confirm_incident
 from kb.locks import lock_history
 from kb.models.incident import Incident
 from kb.models.run import Run
@@ -24,8 +25,7 @@ def confirm(incident: Incident, *, actor: str) -> TaintScope:
     if scope.approval == Approval.WAITING or scope.unconfirmed:
         scope.approval, scope.confirmed_by = Approval.CONFIRMED, actor
         scope.save()
-        Incident.objects.filter(pk=incident.pk).update(limited_to_runs=None)
-        derive(Incident.objects.get(pk=incident.pk))
+        derive(confirm_incident(incident, actor=actor))
         scope.refresh_from_db()
         text = f"Confirmed the taint of “{incident.title}”: {scope.gpu_hours:,.1f} GPU-hours."
         for run in Run.objects.in_bulk(scope.runs, field_name="name").values():

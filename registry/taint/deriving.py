@@ -7,6 +7,7 @@ from django.db import transaction
 from django.db.models import Max, Sum
 
 from kb.locks import lock_history
+from kb.models.fleet import NodeCheck
 from kb.models.incident import Incident, TimelineEntry
 from registry import facts
 from registry.models.attempt import Attempt
@@ -14,6 +15,7 @@ from registry.models.checkpoint import Checkpoint
 from registry.models.taint import Exposure, TaintScope
 from registry.rules.taint import Reach, reach_of
 from registry.signals import taint_waiting
+from registry.taint.finding import standing_incidents
 from registry.taint.storing import replace_taint, store_taint
 from trainkeep.causes import TAINTING_CAUSES
 from trainkeep_site.core.config import config
@@ -51,6 +53,12 @@ def derive(incident: Incident) -> None:
 def derive_all(incidents: Iterable[Incident]) -> None:
     for incident in sorted(incidents, key=lambda each: each.id):
         derive(incident)
+
+
+def follow_passed_check(check: NodeCheck) -> None:
+    """A check that is reported late may be the last clean one before a known fault."""
+    later = standing_incidents().filter(cause="sdc", occurred_at__gte=check.checked_at)
+    derive_all(later.filter(nodes=check.node_id))
 
 
 def extend(exposure: Exposure, checkpoint: Checkpoint) -> None:

@@ -2,14 +2,19 @@
 
 import uuid
 
+from django.core.exceptions import PermissionDenied
 from django.db.models import Exists, OuterRef
 
 from kb.batches import batched
+from kb.incidents import add_note
 from kb.models.incident import Incident
 from kb.models.run import Run
+from kb.names import SYSTEM_ACTOR
+from kb.text import counted
 from registry.models.checkpoint import Checkpoint
 from registry.models.taint import Taint
 from registry.signals import safety_changed
+from trainkeep_site.core import authority
 
 
 def replace_taint(incident: Incident, wanted: set[uuid.UUID]) -> None:
@@ -19,6 +24,17 @@ def replace_taint(incident: Incident, wanted: set[uuid.UUID]) -> None:
 
 
 def store_taint(incident: Incident, *, added: set[uuid.UUID], lifted: set[uuid.UUID]) -> None:
+    """Refuses a change that the caller of this request has no right to bring about."""
+    caller = authority.current()
+    if lifted and not caller.is_oncall:
+        checkpoints = counted(len(lifted), "checkpoint")
+        if not caller.reports_new_fact:
+            raise PermissionDenied(
+                f"This would lift the taint of {checkpoints}, which takes the oncall role."
+            )
+        text = f"A report that arrived late moved this incident's taint off {checkpoints}."
+        add_note(incident, text, actor=SYSTEM_ACTOR)
+
     for batch in batched(lifted):
         Taint.objects.filter(incident=incident, checkpoint__in=batch).delete()
     new = [Taint(incident=incident, checkpoint_id=key) for key in added]
@@ -29,5 +45,7 @@ def store_taint(incident: Incident, *, added: set[uuid.UUID], lifted: set[uuid.U
         changed = Checkpoint.objects.filter(id__in=batch)
         changed.update(tainted=Exists(Taint.objects.filter(checkpoint=OuterRef("pk"))))
         run_ids.update(changed.values_list("run", flat=True))
-    for run in Run.objects.in_bulk(run_ids).values():
+    runs = Run.objects.in_bulk(run_ids).values()
+    caller.require_runs((run.name for run in runs), "change the taint of another run")
+    for run in runs:
         safety_changed.send(Run, run=run)

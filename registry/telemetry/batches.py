@@ -10,6 +10,8 @@ from django.utils import timezone
 
 from kb import jobs
 from kb.idempotency import create_once, request_digest
+from kb.names import SYSTEM_ACTOR
+from registry import starts
 from registry.models.attempt import Attempt
 from registry.models.telemetry import StepTimes, TelemetryBatch
 from registry.telemetry import drags, heartbeats
@@ -17,6 +19,7 @@ from registry.telemetry.episodes import Episodes
 from registry.telemetry.rounds import Rounds
 from registry.telemetry.summary import Summary
 from trainkeep.reliability.stragglers import SLOW_RATIO
+from trainkeep_site.core import authority
 from trainkeep_site.core.config import config
 
 KEEP = timedelta(days=1)
@@ -44,6 +47,9 @@ def receive_batch(
         # A trainer whose clock runs ahead must not put off its own deadline.
         sent = min(sent_at or now, now)
         heartbeats.hear(attempt, sent_at=sent, phase=phase, step=step, step_seconds=longest)
+        starts.note_sign_of_life(attempt, sent, actor=SYSTEM_ACTOR)
+        if authority.current().runs is not None and not attempt.limited_token:
+            Attempt.objects.filter(id=attempt.id).update(limited_token=True)
         if timed:
             jobs.enqueue("roll_up_telemetry", key=str(attempt.id))
         return TelemetryBatch.objects.create(
@@ -68,6 +74,8 @@ def roll_up(attempt: Attempt, writing: Callable[[], AbstractContextManager[None]
     rounds = Rounds(**working.get("rounds", {}))
     episodes = Episodes(**working.get("episodes", {}))
     summary = Summary(times.series, **working.get("summary", {}))
+    own_run = frozenset([attempt.run.name]) if attempt.limited_token else None
+    sender = authority.Authority(runs=own_run, reports_new_fact=True)
     slow_ratio = config().slow_rank_ratio or SLOW_RATIO
     while batches := list(waiting.order_by("sent_at", "received_at")[:_BATCHES_AT_ONCE]):
         for batch in batches:
@@ -76,7 +84,7 @@ def roll_up(attempt: Attempt, writing: Callable[[], AbstractContextManager[None]
                 episodes.add(closed, rounds.recent, rounds.nodes, slow_ratio)
         times.ranks = summary.slowest_ranks(rounds.recent, rounds.nodes) or times.ranks
         times.rank_count, times.updated_at = len(rounds.nodes), timezone.now()
-        with writing():
+        with writing(), authority.acting_as(sender):
             drags.file_episodes(attempt, episodes.take_news())
             times.working = {
                 "version": _WORKING_VERSION,

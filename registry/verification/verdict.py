@@ -4,7 +4,7 @@ from django.db import transaction
 
 from kb.locks import lock_history
 from registry import copies, history, lineage
-from registry.models.checkpoint import Checkpoint, Copy, DrillState, Manifest, Status
+from registry.models.checkpoint import GONE, Checkpoint, Copy, DrillState, Manifest, Status
 from registry.status import lock_checkpoint, set_copy_status
 from registry.verification import changes
 from registry.verification.criteria import (
@@ -35,6 +35,8 @@ def record_report(
     if copy.status == Status.DELETED:
         if was_deleted and changes.are_restored(copy, report, criteria, identity):
             _record_reading(copy, report, criteria, identity)
+    elif report.gone and _was_replaced_by_a_copy(copy):
+        set_copy_status(copy, Status.DELETED, "The trainer rotated it away.")
     elif report.gone:
         set_copy_status(copy, Status.MISSING, "None of its files is there.", findings)
     elif report.status == "unreachable":
@@ -63,6 +65,12 @@ def mark_unchecked(copy: Copy, error: str) -> None:
     copy.parts.all().delete()
     status = Status.UNREACHABLE if copy.status == Status.PENDING else copy.status
     set_copy_status(copy, status, f"The check failed: {error}", copy.findings)
+
+
+def _was_replaced_by_a_copy(copy: Copy) -> bool:
+    """A trainer's removal of a pinned checkpoint is a loss, unless another copy is left."""
+    others = copy.checkpoint.copies.exclude(id=copy.id).exclude(status__in=GONE)
+    return copy.detail == copies.SAID_TO_BE_GONE and others.exists()
 
 
 def _record_reading(copy: Copy, report: Report, criteria: Criteria, identity: Identity) -> None:

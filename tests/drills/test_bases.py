@@ -8,7 +8,7 @@ import pytest
 
 from tests.drills import lab
 from trainkeep.drill.mode import DrillRequest
-from trainkeep.training.job import DrillJob
+from trainkeep.training.drill_job import DrillJob
 
 SHOW_BASES = """
 import json, os

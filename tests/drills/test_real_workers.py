@@ -132,10 +132,11 @@ def test_a_fault_of_one_worker_is_pinned_on_it_and_moves_the_resume_point(servic
     incident = service.get(f"incidents/{drill['incident']}/").json()
     assert (incident["cause"], incident["nodes"]) == ("sdc", ["node-b"])
     assert state(service, checkpoint)["drill"] != "failed"
-    # The taint reaches a run other than the drilled one, so it waits for a person.
-    assert service.get("runs/victim/resume/").json()["checkpoint"]["id"] == after_check
-    assert service.post(f"incidents/{incident['id']}/taint/confirm/").ok
+    # The fault was injected, so the node is as sound as it was.
     resume = service.get("runs/victim/resume/").json()
-    assert resume["checkpoint"]["id"] == before_check
-    assert resume["exclude_nodes"] == ["node-b"]
-    assert not state(service, checkpoint)["tainted"]
+    assert (resume["checkpoint"]["id"], resume["exclude_nodes"]) == (after_check, [])
+    assert service.get("nodes/node-b/").json()["state"] == "in_service"
+
+    # The same finding, had it been real, would reach back to the node's last clean double-run.
+    service.patch(f"incidents/{incident['id']}/", {"taints_nothing": False}).raise_for_status()
+    assert service.get("runs/victim/resume/").json()["checkpoint"]["id"] == before_check

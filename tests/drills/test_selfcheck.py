@@ -74,4 +74,4 @@ def test_the_command_compares_nodes_through_the_server(server):
     assert check("screened-1")[0] == 0
     assert check("screened-2") == (0, True)
     assert check("screened-3", "--inject") == (1, False)
-    assert server.get("nodes/screened-3/").json()["state"] == "quarantined"
+    assert server.get("nodes/screened-3/").json()["state"] == "in_service"

@@ -28,6 +28,7 @@ from trainkeep.diagnose import (
     mask_secrets,
 )
 from trainkeep.diagnose.catalogue import PatternSet
+from trainkeep.diagnose.reading import read_text
 from trainkeep.diagnose.topics import topics
 
 XID = "Mar  3 04:00:00 gpu217 kernel: NVRM: Xid (PCI:0000:9b:00): 79, GPU has fallen off the bus."

@@ -262,6 +262,7 @@ def test_files_that_another_checkpoint_needs_are_not_deleted(story, saved, way):
     second_look()
     story.run_jobs()
 
-    assert story.checkpoint(saved[4])["status"] == "deleted"
+    # Within the run they are one checkpoint, which is pinned.
+    assert story.checkpoint(saved[4])["status"] == ("verified" if run == "llm" else "deleted")
     assert story.reverify(other)["status"] == "verified"
     assert not story.files[saved[3]].exists()

@@ -169,7 +169,7 @@ def test_another_runs_wrong_claim_does_not_remove_a_checkpoint_registered_after_
     story.run_jobs(delayed=True)
 
     assert story.resume_id() == checkpoint
-    assert story.checkpoint(claim)["status"] == "corrupt"
+    assert story.checkpoint(claim)["status"] == "deleted"
 
 
 @pytest.mark.parametrize("files", [None, "another algorithm"])

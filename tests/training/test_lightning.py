@@ -187,3 +187,16 @@ def test_a_rank_that_writes_nothing_does_not_miss_a_background_write(run, launch
     launch(fit_with_a_late_writer, run.directory, ranks=2).wait()
 
     assert [(each["step"], each["status"]) for each in run.verified()] == [(4, "verified")]
+
+
+def test_rotation_spares_the_last_safe_checkpoint(run):
+    def diverge(step, loss):
+        run.verified()
+        return loss * float("nan") if step > 8 else loss
+
+    fit(run.directory, 4, spoil=diverge, saver={"every_n_train_steps": 4, "save_top_k": 1})
+
+    kept = [each for each in run.verified() if each["status"] != "deleted"]
+    assert [each["status"] for each in kept] == ["verified", "corrupt"]
+    assert kept[0]["step"] == 8
+    assert sorted(map(str, run.directory.glob("*.ckpt"))) == sorted(each["uri"] for each in kept)

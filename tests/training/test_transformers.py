@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from transformers import Trainer, TrainingArguments
+from transformers import Trainer, TrainerCallback, TrainingArguments
 
 import trainkeep
 from tests.training.loop import loss_of, make_parts
@@ -88,3 +88,33 @@ def test_checkpoints_after_a_skipped_update_are_sound(run):
     train_with_a_bad_batch(3)
 
     assert [each["status"] for each in run.verified()] == ["verified"] * 3
+
+
+class Interfering(TrainerCallback):
+    """Pins the first checkpoint, and later turns the weights to NaN."""
+
+    def __init__(self, run):
+        self.run = run
+
+    def on_step_begin(self, args, state, control, model, **given):
+        if state.global_step == 3:
+            self.run.server.wait_until(self.run.checkpoints)
+            first = self.run.checkpoints()[0]["id"]
+            self.run.server.patch(f"checkpoints/{first}/", {"pinned": True}).raise_for_status()
+        if state.global_step == 12:
+            next(model.parameters()).data.fill_(float("nan"))
+        self.run.verified()
+
+
+def test_rotation_spares_what_is_pinned_and_the_last_safe_checkpoints(run):
+    keep = trainkeep.TransformersCallback()
+    trainer = make_trainer(run.directory, keep, steps=22, save_steps=2, save_total_limit=3)
+    trainer.add_callback(Interfering(run))
+
+    trainer.train(resume_from_checkpoint=keep.resume(trainer))
+
+    on_disk = sorted(int(each.name[11:]) for each in run.directory.glob("checkpoint-*"))
+    assert on_disk == [2, 8, 10, 12, 18, 20, 22]
+    assert [each["step"] for each in run.verified() if each["status"] != "deleted"] == on_disk
+    assert run.server.get(f"runs/{run.name}/resume/").json()["checkpoint"]["step"] == 12
+    assert trainer.args.save_total_limit == 3

@@ -9,6 +9,7 @@ from django.db import models
 from django.utils import timezone
 
 from kb.masking.fields import MaskedCharField
+from trainkeep_site.core.authority import Authority
 
 
 class Role(models.TextChoices):
@@ -29,6 +30,15 @@ class HoldsRole:
     def has_role(self, needed: str) -> bool:
         return _RANKS[str(self.role)] >= _RANKS[needed]
 
+    @property
+    def allowed_runs(self) -> Collection[str] | None:
+        return None
+
+    @property
+    def authority(self) -> Authority:
+        runs = self.allowed_runs
+        return Authority(self.has_role(Role.ONCALL), None if runs is None else frozenset(runs))
+
 
 class User(HoldsRole, AbstractBaseUser):
     username = models.CharField(
@@ -43,7 +53,6 @@ class User(HoldsRole, AbstractBaseUser):
     objects = BaseUserManager["User"]()
 
     USERNAME_FIELD = "username"
-    allowed_runs = None
 
     class Meta:
         ordering = ["username"]

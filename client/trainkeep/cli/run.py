@@ -13,12 +13,14 @@ import time
 from contextlib import nullcontext
 from typing import Any
 
+from trainkeep.discovery.hard_links import DEFAULT_LIMIT
 from trainkeep.drill import current_drill
 from trainkeep.errors import TrainkeepError
 from trainkeep.training import clock, handover, launch, watcher
 from trainkeep.training.command_line import add_resume_options, open_link
-from trainkeep.training.errors import NoSafeCheckpoint
+from trainkeep.training.errors import NoSafeCheckpoint, StartRefused
 from trainkeep.training.link import Link
+from trainkeep.training.run_name import find_run_name
 from trainkeep.training.wrapper import run_command
 from trainkeep.training.wrapper_end import report_end
 from trainkeep.training.wrapper_start import plan_start
@@ -34,6 +36,14 @@ def configure(parser: argparse.ArgumentParser) -> None:
         "--watch",
         action="store_true",
         help="register what appears in --checkpoint-dir, for a trainer that does not",
+    )
+    parser.add_argument(
+        "--keep",
+        type=int,
+        default=DEFAULT_LIMIT,
+        metavar="N",
+        help="under --watch, keep up to N pinned or last safe checkpoints by hard link when the "
+        f"trainer rotates them away (default {DEFAULT_LIMIT})",
     )
     add_resume_options(parser, default_wait=60)
     parser.add_argument("command", nargs=argparse.REMAINDER, metavar="-- COMMAND")
@@ -52,17 +62,18 @@ def run(args: argparse.Namespace) -> int:
         return 126 if found else 127
     if drill := current_drill():
         os.execvpe(command[0], command, {**os.environ, "TRAINKEEP_RESUME_FROM": drill.checkpoint})
-    name = args.run or os.environ.get("TRAINKEEP_RUN") or launch.job_name()
-    if not name:
-        raise TrainkeepError("The run has no name: pass --run, or set TRAINKEEP_RUN.")
+    name = find_run_name(args.run, how_to_give="pass --run")
     if args.watch and not args.checkpoint_dir:
         raise TrainkeepError("--watch needs --checkpoint-dir.")
 
-    link = open_link(name, args)
+    link = open_link(name.name, args)
     try:
-        plan = plan_start(link, args)
+        plan = plan_start(link, name, args)
     except NoSafeCheckpoint as error:
         print(f"trainkeep run: {error} Pass --no-resume to start from step 0.", file=sys.stderr)
+        return 1
+    except StartRefused as error:
+        print(f"trainkeep run: {error}", file=sys.stderr)
         return 1
     return _supervise(link, args, command, plan)
 
@@ -83,7 +94,8 @@ def _supervise(
     if watches:
         link.reporter.flush(10.0)  # The watcher names the attempt, so the server must know it.
     time.sleep(plan["delays"].get(launch.node_name(), 0))
-    with watcher.watching(args.checkpoint_dir, link.run, environment) if watches else nullcontext():
+    watching = watcher.watching(args.checkpoint_dir, link.run, args.keep, environment)
+    with watching if watches else nullcontext():
         ending = run_command(command, environment)
         report_end(link, ending, command, notes.read(), is_leader=is_leader)
     link.reporter.close()

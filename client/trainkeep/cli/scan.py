@@ -12,7 +12,9 @@ from trainkeep.errors import TrainkeepError
 from trainkeep.times import parse_duration
 
 if TYPE_CHECKING:
+    from trainkeep.discovery.hard_links import HardLinks
     from trainkeep.discovery.registrar import Registrar
+    from trainkeep.training.client import Client
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -21,6 +23,13 @@ def configure(parser: argparse.ArgumentParser) -> None:
         "--run", metavar="NAME", default=os.environ.get("TRAINKEEP_RUN"), help="or TRAINKEEP_RUN"
     )
     parser.add_argument("--watch", action="store_true", help="keep looking, until SIGTERM")
+    parser.add_argument(
+        "--keep",
+        type=int,
+        metavar="N",
+        help="keep up to N pinned or last safe checkpoints by hard link when the trainer rotates "
+        "them away (default: 8 under --watch, else 0)",
+    )
     parser.add_argument(
         "--interval",
         type=parse_duration,
@@ -43,13 +52,15 @@ def run(args: argparse.Namespace) -> int:
 
     if not args.run:
         raise TrainkeepError("name the run with --run or TRAINKEEP_RUN")
+    client = Client()
     registrar = Registrar(
-        Client(),
+        client,
         args.directory,
         args.run,
         attempt=os.environ.get("TRAINKEEP_ATTEMPT"),
         is_beside_trainer=args.watch or "TRAINKEEP_ATTEMPT" in os.environ,
         settle_seconds=args.settle,
+        links=_hard_links(client, args),
         say=_say,
     )
     if args.watch:
@@ -60,6 +71,26 @@ def run(args: argparse.Namespace) -> int:
     if not args.watch:
         _say(registrar.summary())
     return 1 if registrar.refusals else 0
+
+
+def _hard_links(client: "Client", args: argparse.Namespace) -> "HardLinks | None":
+    """Says at the start of a watch whether the trainer's rotation can be made safe."""
+    from trainkeep.discovery.hard_links import DEFAULT_LIMIT, HardLinks, why_not_linkable
+    from trainkeep.storage import normalize_uri
+
+    limit = (DEFAULT_LIMIT if args.watch else 0) if args.keep is None else args.keep
+    if limit <= 0:
+        return None
+    directory = normalize_uri(args.directory)
+    if reason := why_not_linkable(directory):
+        _say(
+            f"Cannot keep pinned or last safe checkpoints from the trainer's rotation: {reason}. "
+            "Have the trainer keep enough of them."
+        )
+        return None
+    if args.watch:
+        _say(f"Keeping up to {limit} pinned or last safe checkpoints by hard link.")
+    return HardLinks(client, directory, args.run, limit=limit, say=_say)
 
 
 def _watch(registrar: "Registrar", interval: float) -> None:

@@ -200,7 +200,7 @@ def _secret_spans(data: bytes, rule: _Rule) -> Iterator[tuple[int, int]]:
             yield start, end
         elif end - start < _CONTEXT:
             # A harmless value may itself name a secret, as in `secret: password: hunter2`.
-            position = start
+            position = max(start, match.start() + 1)
 
 
 def _decoded(data: bytes) -> str:

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from trainkeep.discovery.candidates import Candidate, find_candidates
+from trainkeep.discovery.hard_links import HardLinks
 from trainkeep.discovery.readiness import Readiness, examine
 from trainkeep.manifest import MANIFEST_NAME, hash_files
 from trainkeep.storage import (
@@ -57,6 +58,7 @@ class Registrar:
         attempt: str | None,
         is_beside_trainer: bool,
         settle_seconds: float,
+        links: HardLinks | None = None,
         say: Callable[[str], None],
     ) -> None:
         self._client = client
@@ -65,6 +67,7 @@ class Registrar:
         self._attempt = attempt
         self._is_beside_trainer = is_beside_trainer
         self._settle_seconds = settle_seconds
+        self._links = links
         self._say = say
         self._known: dict[str, list[_Known]] = {}
         self._seen: dict[Candidate, tuple[float, Readiness | None]] = {}
@@ -90,6 +93,8 @@ class Registrar:
                 with suppress(NotFound, Changed):  # The trainer got there first.
                     waits.append(self._consider(location, candidate))
         self._report_gone(location, found)
+        if self._links:
+            self._links.update()
         self._last_found = found
         return max(waits)
 
@@ -210,9 +215,11 @@ class Registrar:
                     continue
                 name = place.removeprefix(location.uri + "/")
                 if known.saved_at < newest:
+                    is_kept = bool(self._links and self._links.take_over(known.id, place))
                     body = {"uri": place, "at": timestamp(known.saved_at_on_record + _SAME_MOMENT)}
-                    self._client.post(route("runs", self._run, "rotated"), body)
-                    self._say(f"{name}: step {known.step} was rotated away")
+                    if self._client.post(route("runs", self._run, "rotated"), body)["deleted"]:
+                        kept = ", and is kept by hard link" if is_kept else ""
+                        self._say(f"{name}: step {known.step} was rotated away{kept}")
                     known.is_live = False
                 elif self._said.get(name) != "gone":
                     # A trainer never removes its newest checkpoint, so this may be a loss.

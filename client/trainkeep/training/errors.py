@@ -15,6 +15,10 @@ class ResumeUndecided(ResumeError):
     """Nobody could say where to resume. That is not the same as having no checkpoint."""
 
 
+class StartRefused(ResumeError):
+    """The job has a quarantined node, a directory outside the roots, or another job's run name."""
+
+
 class StateMismatch(ResumeError):
     """A checkpoint is whole, but an exact resume from it is impossible in this job.
 

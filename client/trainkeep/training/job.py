@@ -1,43 +1,22 @@
-"""What the plain-loop session and both callbacks have in common, for a real run and for a drill."""
+"""The interface between trainkeep and a trainer integration: the plain loop, or a framework.
 
-import atexit
-import logging
-import os
-import shutil
-import sys
-import tempfile
-import time
-import uuid
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
-from dataclasses import asdict, dataclass
+An integration calls `open_job`, loads the job's `checkpoint`, and calls `begin`. It then shows the
+job each batch and step, hands its saves to the job's `saver`, and ends with `finish` and `close`.
+It need not know whether the job is a real attempt or a drill.
+"""
+
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 
-from trainkeep.drill.mode import MINIMUM_STEPS, DrillRequest, current_drill
-from trainkeep.drill.recorder import Recorder
-from trainkeep.storage import normalize_uri
-from trainkeep.training.attempt import Attempt
-from trainkeep.training.client import timestamp
-from trainkeep.training.clock import now
-from trainkeep.training.commit import Checkpoint, Committer, Draft
-from trainkeep.training.guards import Judge
-from trainkeep.training.loading import local_path
+from trainkeep.drill.mode import DrillRequest
 from trainkeep.training.monitor import Monitor
-from trainkeep.training.options import ADVISED, Options
-from trainkeep.training.pitfalls import unsaved_parameters
 from trainkeep.training.ranks import Ranks
-from trainkeep.training.replicas import ReplicaCheck
-from trainkeep.training.startup import find_resume_point, make_link
-from trainkeep.training.telemetry import Telemetry
-from trainkeep.training.trips import Responder, earlier_trips
-from trainkeep.training.upkeep import Upkeep
-
-logger = logging.getLogger("trainkeep")
-
-_COMMIT_SECONDS_AFTER_A_CRASH = 30.0
+from trainkeep.training.saver import Saver
 
 
 @dataclass(frozen=True)
@@ -50,248 +29,40 @@ class Trainee:
     has_scaler: bool
 
 
-def open_job(
-    directory: str | os.PathLike[str],
-    options: Options,
-    find_unknown: Callable[[], str | None],
-    *,
-    rotate: bool = False,
-    insist: bool = False,
-) -> "RealJob | DrillJob":
-    """A collective. The job's `checkpoint` is the one to load before `begin`."""
-    if drill := current_drill():
-        return DrillJob(drill)
-    return RealJob(normalize_uri(directory), options, find_unknown, rotate, insist)
+class Job(Protocol):
+    """Every rank makes the same calls in the same order."""
 
-
-class DrillJob:
-    """Replays a few steps from a staged copy. It has no server, no spool and no guards."""
-
-    monitor = None
-    attempt_id = None
-
-    def __init__(self, drill: DrillRequest) -> None:
-        self.drill = drill
-        self.ranks = Ranks()
-        self.checkpoint: Path | None = Path(drill.checkpoint)
-        self.bases = [Path(each) for each in drill.bases]
-        self._recorder: Recorder | None = None
-
-    def begin(self, trainee: Trainee, step: int) -> None:
-        self._recorder = Recorder(trainee.model, trainee.optimizers, trainee.schedulers)
-        self._recorder.loaded(step)
-
-    def batch(self, batch: Any) -> None:
-        if self._recorder:
-            self._recorder.batch(batch)
-
-    def end_step(self, step: int, loss: Any) -> bool:
-        if self._recorder:
-            self._recorder.step(step, loss)
-        return False
-
-    def phase(self, name: str) -> AbstractContextManager[None]:
-        return nullcontext()
-
-    def finish(self) -> None:
-        if self._recorder:
-            self._recorder.finish()
-
-    def close(self, reason: str | None = None, error: BaseException | None = None) -> None:
-        """Nothing to report."""
-
-
-class RealJob:
-    """One attempt. Every rank makes the same calls in the same order."""
-
-    drill = None
-
-    def __init__(
-        self,
-        directory: str,
-        options: Options,
-        find_unknown: Callable[[], str | None],
-        rotate: bool,
-        insist: bool,
-    ) -> None:
-        started_at = now()
-        self.directory, self._options = directory, options
-        self.ranks = ranks = Ranks()
-        self.link = link = make_link(options, directory)
-        self._trips = ranks.on_first(
-            lambda: earlier_trips(link, options.guards, armed=options.armed)
-        )
-        self.scratch = Path(
-            tempfile.gettempdir(), ranks.on_first(lambda: f"trainkeep-{uuid.uuid4().hex}")
-        )
-        self._point = find_resume_point(
-            link, ranks, options, directory, self.scratch, find_unknown, insist=insist
-        )
-        self.checkpoint = local_path(self._point, self.scratch) if self._point else None
-        self.bases = (
-            [local_path(each, self.scratch) for each in self._point.bases] if self._point else []
-        )
-
-        self.monitor: Monitor | None = None
-        self.telemetry = Telemetry(link.reporter, ranks.nodes)
-        self.upkeep = Upkeep(
-            link, directory, rotate=rotate, ask_interval=options.save_every == ADVISED
-        )
-        self.committer = Committer(link, ranks, after_commit=self.upkeep.request)
-        self._attempt = Attempt(link.reporter, ranks, started_at, options.fleet, self._finish_work)
-        self.attempt_id = self._attempt.id
-        self._ids = uuid.uuid4() if ranks.size == 1 else ranks.on_first(uuid.uuid4)
-        self._process, self._closed = os.getpid(), False
-        if ranks.is_first:
-            link.reporter.start(options.heartbeat_seconds, self.telemetry.beat)
-        atexit.register(self._close_at_exit)
+    ranks: Ranks
+    # What to load before `begin`, and what it builds on, oldest first. None for a new run.
+    checkpoint: Path | None
+    bases: list[Path]
+    # Set in a drill, which has no `monitor` and no `saver`: it guards and saves nothing.
+    drill: DrillRequest | None
+    monitor: Monitor | None
+    saver: Saver | None
 
     def begin(self, trainee: Trainee, step: int) -> None:
         """The state is restored, and the first step is next."""
-        options, ranks = self._options, self.ranks
-        self._judge = Judge(options.guards, has_scaler=trainee.has_scaler)
-        if self._point:
-            self._judge.recall(self._point.metadata.get("recent_losses", []))
-        self._responder = Responder(
-            self.link, ranks, options.guards, self._trips, armed=options.armed
-        )
-        replicas = None
-        if options.guards.replicas_every and ranks.size > 1:
-            replicas = ReplicaCheck(ranks, trainee.model, options.replicas, step)
-        self._recorder = Recorder(
-            trainee.model,
-            trainee.optimizers,
-            trainee.schedulers,
-            on_witness=self.committer.send_witness,
-            group=ranks.group,
-        )
-        self._saved_at = time.monotonic()
-        self.telemetry.progress(step=step)
-        if ranks.is_first:
-            self._announce(trainee, step)
-        self.monitor = Monitor(
-            ranks,
-            trainee.model,
-            options.guards,
-            self._judge,
-            self._responder,
-            self.telemetry,
-            replicas,
-            self._is_time_to_save,
-            step,
-        )
 
     def batch(self, batch: Any) -> None:
-        self._recorder.batch(batch)
+        """The batch that is about to be trained on."""
 
     def end_step(self, step: int, loss: Any) -> bool:
         """Says whether `save_every` calls for a save now. All ranks get the same answer."""
-        assert self.monitor
-        self._recorder.step(step, loss)
-        self.monitor.end_step(step, loss)
-        every = self._options.save_every
-        return step % every == 0 if isinstance(every, int) else self.monitor.save_is_due
-
-    @contextmanager
-    def phase(self, name: str) -> Iterator[None]:
-        """Time that is not training, and during which silence is no hang."""
-        before = self.telemetry.phase
-        self.telemetry.progress(name)
-        try:
-            with self.monitor.paused() if self.monitor else nullcontext():
-                yield
-        finally:
-            self.telemetry.progress(before)
-
-    def new_id(self) -> str:
-        """The same on every rank, with no exchange."""
-        self._ids = uuid.uuid5(self._ids, "next")
-        return str(self._ids)
 
     def catch_up(self) -> None:
-        """Judge the steps so far. An armed job calls this before it saves."""
+        """Judge the steps so far. Call it before a save, so that an armed job saves no fault."""
         if self.monitor:
             self.monitor.catch_up()
 
-    def commit(
-        self, checkpoint: Checkpoint, draft: Draft, blocking_seconds: float | None, **fields: Any
-    ) -> None:
-        """The state in memory is still the one that was saved."""
-        self._saved_at = time.monotonic()
-        if self.monitor:
-            self.monitor.save_is_due = False
-            fields["metadata"] = {"recent_losses": self._judge.recent_losses()}
-            # A drill knows nothing of skipped updates, and would take them for a bad restore.
-            witnessed = range(checkpoint.step + 1, checkpoint.step + 1 + MINIMUM_STEPS)
-            if self._responder.skipped_steps.keys().isdisjoint(witnessed):
-                self._recorder.saved(checkpoint.step, key=checkpoint.id)
-        self.committer.commit(checkpoint, draft, {"blocking_seconds": blocking_seconds, **fields})
+    def phase(self, name: str) -> AbstractContextManager[None]:
+        """Time that is not training, and during which silence is no hang."""
 
-    def rotated(self, uri: str) -> None:
-        if self.ranks.is_first:
-            self.committer.in_order(lambda: self.link.reporter.rotated(normalize_uri(uri)))
+    def progress(self) -> None:
+        """A sign of life within a phase."""
 
     def finish(self) -> None:
         """A collective, for an end in good order."""
-        if self.monitor and not self._closed:
-            self.monitor.catch_up()
-            self._recorder.finish()
-        with self.phase("saving"):
-            self.committer.wait()
 
     def close(self, reason: str | None = None, error: BaseException | None = None) -> None:
         """No collective: it also serves a rank that is alone in failing."""
-        if self._closed or os.getpid() != self._process:
-            return
-        self._closed = True
-        atexit.unregister(self._close_at_exit)
-        if self.monitor:
-            self.monitor.close()
-        self.committer.wait(_COMMIT_SECONDS_AFTER_A_CRASH if error else None)
-        if self.ranks.is_first:
-            self.telemetry.beat()
-        self._attempt.end(reason, error, self.telemetry.step)
-        self.upkeep.stop(0 if error else self.link.reporter.closing_wait)
-        self.committer.stop()
-        if self.ranks.is_first:
-            self.link.reporter.close()
-        if self.ranks.leads_node:
-            shutil.rmtree(self.scratch / "fetched", ignore_errors=True)
-        with suppress(OSError):
-            self.scratch.rmdir()
-
-    def _announce(self, trainee: Trainee, step: int) -> None:
-        point = self._point
-        known = point if point and point.id else None
-        parent = (
-            {"resumed_from": known.id} if known else {"weights_from": self._options.weights_from}
-        )
-        self.link.journal.resumed(asdict(known) if known else None)
-        if not known and os.environ.get("TRAINKEEP_ATTEMPT") == self.attempt_id:
-            self.link.reporter.forget_parent()  # `trainkeep run` named one that was not loaded.
-        self.link.reporter.update_attempt(training_at=timestamp(), **parent)
-        if point:
-            logger.info("Resumed run %s at step %d from %s.", self.link.run, step, point.uri)
-        if places := unsaved_parameters(trainee.model, list(trainee.optimizers)):
-            logger.warning(
-                "Trainable parameters are missing from state_dict(), so no checkpoint will hold "
-                "them: %s. Keep layers in an nn.ModuleList or nn.ModuleDict.",
-                ", ".join(places),
-            )
-        if self._options.save_every == ADVISED:
-            self.upkeep.request()
-
-    def _is_time_to_save(self) -> bool:
-        interval = self._options.save_seconds(self.upkeep.advised_seconds)
-        return interval is not None and time.monotonic() - self._saved_at >= interval
-
-    def _finish_work(self, seconds: float) -> None:
-        """A signal is about to end the process."""
-        self.committer.wait(seconds * 2 / 3)
-        if self.ranks.is_first:
-            self.telemetry.beat()
-            self.link.reporter.close(seconds / 3)
-
-    def _close_at_exit(self) -> None:
-        # The interpreter leaves an uncaught exception here before it runs exit handlers.
-        self.close(error=None if hasattr(sys, "ps1") else getattr(sys, "last_value", None))

@@ -75,8 +75,7 @@ def job_name() -> str | None:
     for variable in ("SLURM_JOB_NAME", "JOB_NAME", "TORCHELASTIC_RUN_ID"):
         name = os.environ.get(variable, "").strip()
         if name and not _UNNAMED.fullmatch(name):
-            task = os.environ.get("SLURM_ARRAY_TASK_ID")
-            return f"{name}-{task}" if task else name
+            return name
     return None
 
 

@@ -8,6 +8,7 @@ from collections.abc import Callable, Mapping
 from concurrent.futures import Future
 from contextlib import ExitStack
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -16,9 +17,11 @@ import torch
 from trainkeep.storage import is_s3, normalize_uri
 from trainkeep.training.commit import Checkpoint, Draft
 from trainkeep.training.data_position import announce_epoch
-from trainkeep.training.job import DrillJob, RealJob, Trainee, open_job
+from trainkeep.training.job import Job, Trainee
+from trainkeep.training.opening import open_job
 from trainkeep.training.options import Options
 from trainkeep.training.rng import capture_rng, restore_rng
+from trainkeep.training.rotation import LAST_SAFE
 
 if TYPE_CHECKING:
     from lightning.pytorch import Callback
@@ -42,7 +45,7 @@ class LightningCallback(Callback):
     def __init__(self, directory: str | os.PathLike[str] | None = None, **options: Any) -> None:
         self._directory = directory
         self._options = Options.of(options)
-        self._job: RealJob | DrillJob | None = None
+        self._job: Job | None = None
         self._patches = ExitStack()
         self._validation = ExitStack()
         self._writes: dict[str, Future[None]] = {}
@@ -50,6 +53,8 @@ class LightningCallback(Callback):
         self._loaded_state: dict[str, Any] = {}
         self._loader_states: list[dict[str, Any]] = []
         self._losses: list[Any] = []
+        self._guards_rotation = False
+        self._weights_only: set[str] = set()
         self._step = 0
         self._idle_since: Any = None
 
@@ -130,8 +135,8 @@ class LightningCallback(Callback):
             self._validation.enter_context(self._job.phase("evaluating"))
 
     def on_validation_batch_end(self, *arguments: Any, **options: Any) -> None:
-        if isinstance(self._job, RealJob):
-            self._job.telemetry.progress()
+        if self._job:
+            self._job.progress()
 
     def on_validation_end(self, trainer: Any, pl_module: Any) -> None:
         self._validation.close()
@@ -172,6 +177,7 @@ class LightningCallback(Callback):
             self._job = open_job(
                 folder, options, lambda: next(map(str, found), None), insist=bool(checkpoint_path)
             )
+            self._guard_rotation(self._job, trainer)
             checkpoint_path = self._job.checkpoint and str(self._job.checkpoint)
         load(checkpoint_path, *args, **kwargs)
 
@@ -193,17 +199,19 @@ class LightningCallback(Callback):
         **kwargs: Any,
     ) -> None:
         job = self._job
-        if not isinstance(job, RealJob):
-            return
-        if weights_only:  # `fit` cannot resume from it, so it must not become the resume point.
-            with job.phase("saving"):
-                save(filepath, weights_only, *args, **kwargs)
-            self._mark_idle()
+        if job is None or (saver := job.saver) is None:
             return
         began, uri = time.monotonic(), normalize_uri(filepath)
+        if weights_only:  # `fit` cannot resume from it, so it must not become the resume point.
+            with job.phase("saving"):
+                saver.before_writing(uri)
+                save(filepath, weights_only, *args, **kwargs)
+            self._mark_idle()
+            self._weights_only.add(uri)
+            return
         with job.phase("saving"):
             job.catch_up()
-            job.committer.wait_for(uri)
+            saver.before_writing(uri)
             self._saved_state = {
                 "rng_states": job.ranks.gather(capture_rng()),
                 "ends_epoch": trainer.is_last_batch,
@@ -217,8 +225,8 @@ class LightningCallback(Callback):
             else:
                 written.set_result(None)
             save(filepath, weights_only, *args, **kwargs)
-            checkpoint = Checkpoint(job.new_id(), trainer.global_step, uri)
-            job.commit(checkpoint, Draft(uri, written.result), time.monotonic() - began)
+            checkpoint = Checkpoint(saver.new_id(), trainer.global_step, uri)
+            saver.commit(checkpoint, Draft(uri, written.result), time.monotonic() - began)
         self._mark_idle()
 
     def _write_in_background(
@@ -233,10 +241,25 @@ class LightningCallback(Callback):
         written.set_result(None)
 
     def _remove(self, remove: Callable[[Any], None], filepath: Any) -> None:
-        if isinstance(self._job, RealJob):
-            self._job.committer.wait_for(normalize_uri(filepath))
-            self._job.rotated(os.fspath(filepath))
+        if self._job is None or (saver := self._job.saver) is None:
+            return
+        uri = normalize_uri(filepath)
+        saver.committer.wait_for(uri)
+        if self._guards_rotation and uri not in self._weights_only and not Path(uri).is_symlink():
+            saver.discard([uri])
+        else:
+            self._weights_only.discard(uri)
+            saver.rotated(uri)
             remove(filepath)
+
+    def _guard_rotation(self, job: Job, trainer: Any) -> None:
+        """As many safe checkpoints stay as `save_top_k` asks for, up to three."""
+        counts = [getattr(each, "save_top_k", 1) for each in trainer.checkpoint_callbacks]
+        remove = partial(type(trainer.strategy).remove_checkpoint, trainer.strategy)
+        last_safe = min(max([1, *counts]), LAST_SAFE)
+        self._guards_rotation = bool(
+            job.saver and job.saver.guard_rotation(remove, last_safe=last_safe)
+        )
 
     def _mark_idle(self) -> None:
         if self._job and self._job.monitor:

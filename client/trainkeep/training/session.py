@@ -13,14 +13,15 @@ import torch
 
 from trainkeep.drill.state import as_list
 from trainkeep.errors import TrainkeepError
-from trainkeep.storage import is_s3, normalize_uri
+from trainkeep.storage import normalize_uri
 from trainkeep.training import layout
 from trainkeep.training.commit import Checkpoint, Draft
 from trainkeep.training.data_guard import DataGuard
 from trainkeep.training.data_position import DataPosition
 from trainkeep.training.errors import StateMismatch
-from trainkeep.training.job import RealJob, Trainee, open_job
+from trainkeep.training.job import Trainee
 from trainkeep.training.launch import place_in_launch
+from trainkeep.training.opening import open_job
 from trainkeep.training.options import Options
 from trainkeep.training.pitfalls import SeedCheck
 from trainkeep.training.state import State, wait_for_upload
@@ -70,6 +71,7 @@ class Session:
             Options.of(options),
             lambda: layout.any_checkpoint(self._directory),
             rotate=rotate,
+            saves_there=load is None,
         )
         self.resumed_from: Path | None = job.checkpoint
         try:
@@ -87,7 +89,9 @@ class Session:
                 self._data,
                 extra or {},
             )
-            self._prepare(loader)
+            if job.saver:
+                job.saver.discard_unfinished(self._directory)
+                self._seeds = SeedCheck(job.ranks, loader)
             if job.checkpoint:
                 self.step = self._restore(job.checkpoint, load, exact)
             job.begin(trainee, self.step)
@@ -125,10 +129,10 @@ class Session:
                 monitor.waited_for_data(asked)
             self._job.batch(batch)
             yield batch
-        if isinstance(self._job, RealJob):
-            self._job.catch_up()
-            if self._async_save:  # DCP needs its process group, which the script may now destroy.
-                self._job.committer.wait()
+        self._job.catch_up()
+        # DCP needs its process group, which the script may now destroy.
+        if self._async_save and self._job.saver:
+            self._job.saver.committer.wait()
 
     def end_step(self, loss: Any = None, *, grad_norm: Any = None) -> None:
         """Call after the optimizer and the scheduler have stepped. It guards, and saves when due.
@@ -160,26 +164,24 @@ class Session:
 
     def save(self) -> Checkpoint:
         """Save all state atomically. Syncing, hashing and registering go on in the background."""
-        job = self._job
-        if not isinstance(job, RealJob):
+        job, saver = self._job, self._job.saver
+        if saver is None:
             return _never_saved(self.step)
         if self._saved and self._saved.step == self.step:
             return self._saved
         began = time.monotonic()
         with job.phase("saving"):
             job.catch_up()
-            job.committer.wait()  # So that memory and disk hold one unfinished save at most.
-            name = job.new_id()
+            saver.committer.wait()  # So that memory and disk hold one unfinished save at most.
+            name = saver.new_id()
             checkpoint = Checkpoint(
                 name,
                 self.step,
                 job.ranks.on_first(lambda: layout.free_uri(self._directory, self.step, name)),
             )
-            staging = layout.staging(self._directory, job.link) / name
-            if is_s3(self._directory):
-                staging = job.scratch / f"{name}-{job.ranks.rank}"
+            staging = saver.staging(self._directory, name)
             finish = self._state.write(staging, self.step, name, in_background=self._async_save)
-            job.commit(checkpoint, Draft(str(staging), finish), time.monotonic() - began)
+            saver.commit(checkpoint, Draft(str(staging), finish), time.monotonic() - began)
         self._saved = checkpoint
         return checkpoint
 
@@ -199,13 +201,13 @@ class Session:
         files at `uri`.
         """
         job, draft = self._job, _draft(uri, tier, after)
-        if not isinstance(job, RealJob):
+        if job.saver is None:
             return _never_saved(self.step)
-        checkpoint = Checkpoint(job.new_id(), self.step, draft.source)
+        checkpoint = Checkpoint(job.saver.new_id(), self.step, draft.source)
         base_id = base.id if isinstance(base, Checkpoint) else base
         job.catch_up()
         job.ranks.barrier()
-        job.commit(checkpoint, draft, blocking_seconds, tier=tier, base=base_id)
+        job.saver.commit(checkpoint, draft, blocking_seconds, tier=tier, base=base_id)
         return checkpoint
 
     def add_copy(
@@ -218,13 +220,13 @@ class Session:
     ) -> None:
         """Register a copy that the script made. A node-local one is checked on its hosts."""
         draft = _draft(uri, tier, after)
-        if isinstance(self._job, RealJob):
-            self._job.committer.add_copy(checkpoint, draft, self._job.new_id(), tier)
+        if saver := self._job.saver:
+            saver.committer.add_copy(checkpoint, draft, saver.new_id(), tier)
 
     def rotated(self, uri: str | os.PathLike[str]) -> None:
         """Say that the script removes this checkpoint, so that it is not taken for lost."""
-        if isinstance(self._job, RealJob):
-            self._job.rotated(os.fspath(uri))
+        if self._job.saver:
+            self._job.saver.rotated(os.fspath(uri))
 
     def close(self, reason: str | None = None) -> None:
         """Finish pending saves and end the attempt. Leaving `with`, or the program, does it too."""
@@ -256,15 +258,6 @@ class Session:
         self._job.close(reason, error)
         if error is None and self._saved:
             self._saved.wait()  # A job must not end well without its last checkpoint.
-
-    def _prepare(self, loader: Any) -> None:
-        job = self._job
-        if not isinstance(job, RealJob):
-            return
-        if job.ranks.is_first and not is_s3(self._directory):
-            cut_short = list(layout.staging(self._directory, job.link).glob("*"))
-            job.upkeep.discard(cut_short)
-        self._seeds = SeedCheck(job.ranks, loader)
 
     def _restore(self, path: Path, load: Callable[..., int] | None, exact: bool) -> int:
         def on_mismatch(mismatch: StateMismatch) -> None:

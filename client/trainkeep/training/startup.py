@@ -1,39 +1,41 @@
-"""How a job comes by its name, its link to the server and its checkpoint."""
+"""Resolve the run name, the server and the checkpoint to resume from."""
 
 import logging
 import os
 from collections.abc import Callable
 from pathlib import Path
 
-from trainkeep.errors import TrainkeepError
-from trainkeep.storage.uris import is_within, normalize_uri
+from trainkeep.storage.uris import normalize_uri
 from trainkeep.training import intents, launch
 from trainkeep.training.client import Client
 from trainkeep.training.errors import ResumeError
-from trainkeep.training.link import Link, checked_run_name, home_of
+from trainkeep.training.link import Link, home_of
 from trainkeep.training.loading import problem_with
 from trainkeep.training.options import Options
 from trainkeep.training.ranks import Ranks
 from trainkeep.training.resume import Resolver, ResumePoint
+from trainkeep.training.run_name import RunName, find_run_name
+from trainkeep.training.start_check import StartCheck
 
 logger = logging.getLogger("trainkeep")
 
 _RUN_WITHOUT_A_SERVER = "local"
 
 
-def make_link(options: Options, directory: str) -> Link:
+def make_link(options: Options, directory: str) -> tuple[Link, RunName]:
     client = Client() if os.environ.get("TRAINKEEP_URL") else None
-    run = _given_name(options) or (launch.job_name() if client else _RUN_WITHOUT_A_SERVER)
-    if run is None:
-        raise TrainkeepError("The run has no name: set TRAINKEEP_RUN, or pass run=.")
-    return Link(checked_run_name(run), client, home_of(run, directory, options.spool_dir))
+    if client or options.run or os.environ.get("TRAINKEEP_RUN"):
+        run = find_run_name(options.run, how_to_give="pass run=")
+    else:
+        run = RunName(_RUN_WITHOUT_A_SERVER)
+    return Link(run.name, client, home_of(run.name, directory, options.spool_dir)), run
 
 
 def find_resume_point(
     link: Link,
     ranks: Ranks,
     options: Options,
-    directory: str,
+    check: StartCheck,
     scratch: Path,
     find_unknown: Callable[[], str | None],
     *,
@@ -66,20 +68,16 @@ def find_resume_point(
             _refuse_to_start_over(link, find_unknown())
         if point is None and told:
             return resolver.identify(told)
-        if (
-            point
-            and not _given_name(options)
-            and link.client
-            and not is_within(point.uri, directory)
-        ):
-            raise ResumeError(
-                f"The run was named {link.run} after its job, and that run's checkpoints are in "
-                f"another directory ({point.uri}). Set TRAINKEEP_RUN to say which run this is."
-            )
+        return point
+
+    def choose_if_allowed() -> ResumePoint | None:
+        check.run()
+        point = choose()
+        check.run()
         return point
 
     ranks.on_first(lambda: _take_stock(link))
-    while point := ranks.on_first(choose):
+    while point := ranks.on_first(choose_if_allowed):
         problem = problem_with(point, ranks, link.reporter, scratch)
         if problem is None:
             break
@@ -110,7 +108,3 @@ def _take_stock(link: Link) -> None:
             "The server refused %d earlier requests: see %s.", len(refused), refused[0].parent
         )
     intents.recover(link, is_new_start=True)
-
-
-def _given_name(options: Options) -> str | None:
-    return options.run or os.environ.get("TRAINKEEP_RUN")

@@ -2,6 +2,7 @@
 
 import logging
 import shutil
+import time
 from pathlib import Path
 
 from trainkeep.errors import TrainkeepError
@@ -10,8 +11,11 @@ from trainkeep.storage import is_s3, normalize_uri, open_location
 from trainkeep.training.background import Background
 from trainkeep.training.client import Client, route
 from trainkeep.training.link import Link
+from trainkeep.training.rotation import GuardedRotation
 
 logger = logging.getLogger("trainkeep")
+
+_LAST_VERIFICATION_SECONDS = 10.0
 
 
 class Upkeep:
@@ -24,7 +28,9 @@ class Upkeep:
         self._ask_interval = ask_interval
         self._thread = Background("trainkeep-upkeep")
         self._is_requested = False
+        self._stop_by = float("inf")
         self.advised_seconds: float | None = None
+        self.rotation: GuardedRotation | None = None
 
     def request(self) -> None:
         if self._link.client and not self._is_requested:
@@ -36,13 +42,17 @@ class Upkeep:
             self._thread.submit(lambda path=path: shutil.rmtree(path, ignore_errors=True))  # type: ignore[misc]
 
     def stop(self, timeout: float) -> None:
+        self._stop_by = time.monotonic() + min(timeout, _LAST_VERIFICATION_SECONDS)
         self._thread.drain(timeout)
         self._thread.stop()
 
     def _do_round(self, client: Client) -> None:
         run, self._is_requested = self._link.run, False
         if not self._link.reporter.flush(client.timeout):
-            return  # The registry's view is out of date.
+            # The registry's view is out of date.
+            if self.rotation:
+                self.rotation.settle_offline()
+            return
         try:
             if self._ask_interval:
                 self.advised_seconds = client.get(route("runs", run, "interval"))["advised_seconds"]
@@ -50,8 +60,24 @@ class Upkeep:
             if self._rotate:
                 for surplus in client.get(route("runs", run, "retention"))["delete"]:
                     self._remove(surplus["id"], normalize_uri(surplus["uri"]))
+            self._follow_rotation(client)
         except (TrainkeepError, OSError) as error:
-            logger.warning("Upkeep is put off until the next save: %s", error)
+            logger.warning(
+                "Could not sync with the registry; trying again after the next save: %s", error
+            )
+            if self.rotation:
+                self.rotation.settle_offline()
+
+    def _follow_rotation(self, client: Client) -> None:
+        """An old checkpoint can go as soon as the new one is verified, so wait for that."""
+        pause = 0.2
+        while self.rotation and self.rotation.settle(client):
+            until = time.monotonic() + pause
+            while time.monotonic() < until:
+                if self._is_requested or time.monotonic() > self._stop_by:
+                    return
+                time.sleep(0.1)
+            pause = min(pause * 1.5, 60)
 
     def _remove(self, checkpoint: str, uri: str) -> None:
         """Only what this client wrote, in this job's directory, and only its listed files."""

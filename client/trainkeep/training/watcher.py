@@ -14,16 +14,16 @@ _LAST_LOOK_SECONDS = 600.0
 _STANDARD_ERROR = 2
 
 
-def catch_up(directory: str, run: str) -> bool:
+def catch_up(directory: str, run: str, keep: int) -> bool:
     """Register what an earlier attempt saved just before it died. Says whether all went well."""
     if not is_s3(place := normalize_uri(directory)) and not any(Path(place).glob("[!.]*")):
         return True
-    return subprocess.run(_scan(directory, run), stdout=_STANDARD_ERROR).returncode == 0
+    return subprocess.run(_scan(directory, run, keep), stdout=_STANDARD_ERROR).returncode == 0
 
 
 @contextmanager
-def watching(directory: str, run: str, environment: Mapping[str, str]) -> Iterator[None]:
-    command = _scan(directory, run)
+def watching(directory: str, run: str, keep: int, environment: Mapping[str, str]) -> Iterator[None]:
+    command = _scan(directory, run, keep)
     watcher = subprocess.Popen([*command, "--watch"], env=environment, stdout=_STANDARD_ERROR)
     try:
         yield
@@ -37,5 +37,5 @@ def watching(directory: str, run: str, environment: Mapping[str, str]) -> Iterat
             watcher.kill()
 
 
-def _scan(directory: str, run: str) -> list[str]:
-    return [sys.executable, "-m", "trainkeep", "scan", directory, f"--run={run}"]
+def _scan(directory: str, run: str, keep: int) -> list[str]:
+    return [sys.executable, "-m", "trainkeep", "scan", directory, f"--run={run}", f"--keep={keep}"]

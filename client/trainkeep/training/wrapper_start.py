@@ -1,37 +1,47 @@
 """How `trainkeep run` opens an attempt, and agrees on it with its twins on other nodes."""
 
 import argparse
+import logging
 import os
 import uuid
 from dataclasses import asdict
 from typing import Any
 
+from trainkeep.discovery.hard_links import put_back
 from trainkeep.errors import TrainkeepError
 from trainkeep.hostlist import compress
+from trainkeep.storage import normalize_uri
 from trainkeep.training import launch, rendezvous, watcher
 from trainkeep.training.client import timestamp
 from trainkeep.training.command_line import make_resolver
-from trainkeep.training.errors import NoSafeCheckpoint, ResumeUndecided
+from trainkeep.training.errors import NoSafeCheckpoint, ResumeUndecided, StartRefused
 from trainkeep.training.handover import Handover
 from trainkeep.training.link import Link
 from trainkeep.training.loading import choose_for_command
+from trainkeep.training.run_name import INFERRED_VARIABLE, RunName
+from trainkeep.training.start_check import StartCheck
+
+logger = logging.getLogger("trainkeep")
 
 _RENDEZVOUS_SECONDS = 1800.0
+_REFUSALS = {kind.__name__: kind for kind in (NoSafeCheckpoint, StartRefused)}
 
 
-def plan_start(link: Link, args: argparse.Namespace) -> dict[str, Any]:
+def plan_start(link: Link, name: RunName, args: argparse.Namespace) -> dict[str, Any]:
     """The `environment` to add and each node's `delays`, the same on every node."""
     index, count = launch.place_in_launch()
-    return _lead(link, args, count - 1) if index == 0 else _follow(link, index)
+    return _lead(link, name, args, count - 1) if index == 0 else _follow(link, index)
 
 
-def _lead(link: Link, args: argparse.Namespace, follower_count: int) -> dict[str, Any]:
+def _lead(
+    link: Link, name: RunName, args: argparse.Namespace, follower_count: int
+) -> dict[str, Any]:
     followers = rendezvous.await_followers(link.home, follower_count, _RENDEZVOUS_SECONDS)
     nodes = [launch.node_name(), *followers.values()] if followers else launch.allocated_nodes()
     try:
-        plan = _open_attempt(link, args, list(dict.fromkeys(nodes)))
+        plan = _open_attempt(link, name, args, list(dict.fromkeys(nodes)))
     except TrainkeepError as error:
-        refusal = {"error": str(error), "unsafe": isinstance(error, NoSafeCheckpoint)}
+        refusal = {"error": str(error), "kind": type(error).__name__}
         rendezvous.answer_followers(followers, refusal)
         raise
     rendezvous.answer_followers(followers, plan)
@@ -41,16 +51,30 @@ def _lead(link: Link, args: argparse.Namespace, follower_count: int) -> dict[str
 def _follow(link: Link, index: int) -> dict[str, Any]:
     plan = rendezvous.ask_leader(link.home, index, launch.node_name(), 2 * _RENDEZVOUS_SECONDS)
     if "error" in plan:
-        raise (NoSafeCheckpoint if plan["unsafe"] else ResumeUndecided)(plan["error"])
+        raise _REFUSALS.get(plan["kind"], ResumeUndecided)(plan["error"])
     return plan
 
 
-def _open_attempt(link: Link, args: argparse.Namespace, nodes: list[str]) -> dict[str, Any]:
+def _open_attempt(
+    link: Link, name: RunName, args: argparse.Namespace, nodes: list[str]
+) -> dict[str, Any]:
     started_at = timestamp()
     resolver = make_resolver(link, nodes, args)
+    fleet = args.fleet or os.environ.get("TRAINKEEP_FLEET") or None
+    directory = normalize_uri(args.checkpoint_dir) if args.checkpoint_dir else None
+    check = StartCheck(link, name, nodes, fleet=fleet, directory=directory, saves_there=args.watch)
+    check.run()
     starts_over = args.no_resume and not launch.is_restart()
-    is_caught_up = not args.watch or watcher.catch_up(args.checkpoint_dir, link.run)
+    is_caught_up = not args.watch or watcher.catch_up(args.checkpoint_dir, link.run, args.keep)
     point = None if starts_over else choose_for_command(resolver, link.reporter)
+    check.run()
+    if point and name.is_inferred and not directory:
+        logger.warning(
+            "The run was named %s after its job, and resumes from %s. Pass --checkpoint-dir to "
+            "have a new job with the same name refused.",
+            link.run,
+            point.uri,
+        )
     if not (point or starts_over or is_caught_up):
         raise ResumeUndecided(f"{args.checkpoint_dir} may hold checkpoints that are not on record.")
     opening = {
@@ -58,7 +82,7 @@ def _open_attempt(link: Link, args: argparse.Namespace, nodes: list[str]) -> dic
         "nodes": nodes,
         "started_at": started_at,
         "resumed_from": point.id if point else None,
-        "fleet": args.fleet or os.environ.get("TRAINKEEP_FLEET") or None,
+        "fleet": fleet,
         "environment": launch.describe_launch(),
         "clock": link.reporter.clock_note(),
     }
@@ -68,10 +92,12 @@ def _open_attempt(link: Link, args: argparse.Namespace, nodes: list[str]) -> dic
     environment = {
         "TRAINKEEP_RUN": link.run,
         "TRAINKEEP_ATTEMPT": opening["id"],
-        "TRAINKEEP_RESUME_FROM": point.uri if point else "",
+        "TRAINKEEP_RESUME_FROM": put_back(point.uri) if point else "",
         "TRAINKEEP_RESUME_STEP": str(point.step) if point else "",
         "TRAINKEEP_EXCLUDE_NODES": compress(resolver.exclude_nodes),
     }
+    if name.is_inferred:
+        environment[INFERRED_VARIABLE] = link.run
     # A trainer that uses the library asks again, and must be allowed the same.
     if args.offline:
         environment["TRAINKEEP_OFFLINE_RESUME"] = "1"

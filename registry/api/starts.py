@@ -1,0 +1,52 @@
+"""What a job asks before it starts."""
+
+from django.urls import path
+from drf_spectacular.utils import extend_schema
+from rest_framework import serializers
+from rest_framework.request import Request
+from rest_framework.response import Response
+
+from kb.api.fields import Body, Hosts, Name
+from kb.names import check_name
+from registry import starts
+from registry.api._lookups import RegistryView
+from registry.api._shapes import Uri
+
+
+class StartCheck(Body):
+    nodes = Hosts(required=False)
+    fleet = Name(required=False, allow_null=True, help_text="For a run that is new.")
+    directory = Uri(required=False, allow_null=True, help_text="The job's checkpoint directory.")
+    saves_there = serializers.BooleanField(
+        required=False, help_text="The job will register checkpoints in that directory."
+    )
+    name_inferred = serializers.BooleanField(
+        required=False, help_text="Nobody named the run: it has the name of its job."
+    )
+    array_run = Name(
+        required=False, allow_null=True, help_text="The name before an array task's id was added."
+    )
+
+
+class StartRefusalShape(serializers.Serializer):
+    code = serializers.CharField()
+    message = serializers.CharField()
+
+
+class StartVerdictShape(serializers.Serializer):
+    refusals = StartRefusalShape(many=True, help_text="Empty if the job may start.")
+
+
+class CheckStart(RegistryView):
+    write_role = "trainer"
+
+    @extend_schema(request=StartCheck, responses=StartVerdictShape)
+    def post(self, request: Request, run: str) -> Response:
+        """Why the job should not start, if there is a reason. Each is recorded, and pages."""
+        self.require_run(check_name(run, "run"))
+        given = self.body(StartCheck)
+        refusals = starts.check_start(run, actor=self.actor, **given)
+        return Response(StartVerdictShape({"refusals": refusals}).data)
+
+
+urlpatterns = [path("runs/<str:run>/start-check/", CheckStart.as_view())]
