@@ -104,7 +104,9 @@ def _follow_survival(
             continue
         close = slice(index + 1, bisect_left(claimed, claimed[index] + CLOCK_TOLERANCE))
         for other, start in zip(ordered[close], claimed[close], strict=True):
-            is_certain = _is_live(other) or (other.clock_checked and attempt.clock_checked)
+            was_known = (attempt.received_at or start) <= (other.received_at or start)
+            are_checked = other.clock_checked and attempt.clock_checked
+            is_certain = are_checked or (_is_live(other) and was_known)
             outlived = last_save[attempt.id] > max(start, last_save[other.id]) + CLOCK_TOLERANCE
             if outlived and not is_certain and attempt.id not in _ancestors(other.id, parents):
                 starts[attempt.id] = start + _TICK

@@ -100,7 +100,7 @@ def _trained_after_opening(timeline: Timeline, fault: Fault, window: Window) -> 
     opened = min(since, fault.received_at) if fault.from_trainer else since
     first = len(segment.saves)
     while first and (
-        segment.saves[first - 1].saved_at >= since
+        timeline.stamp_of(segment.saves[first - 1]) >= since
         or timeline.saved_at[segment.saves[first - 1].id] >= opened
     ):
         first -= 1
@@ -123,7 +123,7 @@ def _begun_before_closing(timeline: Timeline, fault: Fault, window: Window) -> s
     for save in chain.saves:
         saved_at = timeline.saved_at[save.id]
         began_at = timeline.saved_at[previous.id] if previous else None
-        if previous and _is_rollback(timeline, previous, save):
+        if previous and _is_rollback(previous, save):
             # Suspicion ends here only if something had been saved when the fault was noticed.
             if saved_at > noticed_at and began_at and chain.started_at <= noticed_at:
                 break
@@ -136,9 +136,9 @@ def _begun_before_closing(timeline: Timeline, fault: Fault, window: Window) -> s
     return found
 
 
-def _is_rollback(timeline: Timeline, previous: Save, save: Save) -> bool:
+def _is_rollback(previous: Save, save: Save) -> bool:
     """With no attempts reported, a step that does not advance is the only sign of a rollback."""
-    is_copy = save.step == previous.step and save.id in timeline.original_of
+    is_copy = save.step == previous.step and save.contents and save.contents == previous.contents
     return save.step <= previous.step and not is_copy
 
 
@@ -177,7 +177,7 @@ def _predecessors(timeline: Timeline, segment: Segment) -> Iterator[tuple[Save, 
     parent = timeline.saves.get(segment.parent) if segment.parent else None
     path = [parent] if parent else []
     for save in segment.saves:
-        while segment.attempt is None and path and _is_rollback(timeline, path[-1], save):
+        while segment.attempt is None and path and _is_rollback(path[-1], save):
             path.pop()
         yield save, path[-1].id if path else None
         path.append(save)

@@ -75,6 +75,10 @@ class Timeline:
         started_at = self._attempts[save.attempt].started_at
         return started_at is not None and save.saved_at < min(started_at, save.received_at)
 
+    def stamp_of(self, save: Save) -> datetime:
+        """The time that its writer gave it, by that writer's clock."""
+        return self.original_of.get(save.id, save).saved_at
+
     def last_sign_of_life(self, segment: Segment) -> datetime:
         heard = segment.attempt and segment.attempt.last_seen_at
         saved = (self.saved_at[save.id] for save in segment.saves)
