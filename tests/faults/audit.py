@@ -58,13 +58,18 @@ def _verdicts(rows, run, trainer):
 
 def _deletions(rows, run, trainer):
     """At each deletion, three others must have stood that were safe as far as anyone knew."""
-    query = "SELECT checkpoint_id::text, at FROM registry_runevent WHERE run_id = %s AND kind = %s"
-    deleted = dict(rows(query, run, "deleted"))
+    query = (
+        "SELECT key, min(created_at) FROM kb_job JOIN registry_checkpoint saved "
+        "ON saved.id::text = key WHERE kind = 'delete_files' AND run_id = %s GROUP BY key"
+    )
+    deleted = dict(rows(query, run))
+    query = "SELECT id::text, registered_at FROM registry_checkpoint WHERE run_id = %s"
+    registered = dict(rows(query, run))
     for key, moment in deleted.items():
         standing = [
             saved
             for saved in trainer.saved.values()
-            if saved.saved_at < moment
+            if registered[saved.id] < moment
             and not saved.born_damaged
             and (saved.unsafe_since is None or saved.unsafe_since > moment)
             and (saved.id not in deleted or deleted[saved.id] > moment)

@@ -61,6 +61,8 @@ def run(directory, count, seed):
     figures |= {
         "checkpoints": sum(len(each.saved) for each in trainers),
         "attempts": sum(len(each.attempts) for each in trainers),
+        "attempts on a wrong clock": sum(each.skewed for each in trainers),
+        "attempts reported late": sum(each.late for each in trainers),
         "incidents": sum(len(each.incidents) for each in trainers),
         "resume answers": sum(each.resumes for each in trainers),
         "requests sent again": sum(each.retries for each in trainers),

@@ -5,7 +5,7 @@ import threading
 import time
 import uuid
 from dataclasses import dataclass
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta
 from pathlib import Path
 
 import botocore.exceptions
@@ -25,7 +25,8 @@ class Saved:
     id: str
     step: int
     attempt: str
-    saved_at: datetime
+    # By the node's clock, which may be wrong.
+    stamp: datetime
     path: Path
     on_s3: bool
     born_damaged: bool
@@ -42,6 +43,10 @@ class Trainer(threading.Thread):
         self.stopping = threading.Event()
         self.attempts, self.incidents, self.saved = set(), set(), {}
         self.violations, self.retries, self.resumes = [], 0, 0
+        self.skewed = self.late = 0
+        self._skew = timedelta()
+        # The requests that are held back, as in a spool. None while they are sent at once.
+        self._spool = None
 
     def run(self):
         try:
@@ -68,13 +73,30 @@ class Trainer(threading.Thread):
 
     def create(self, path, body):
         key = str(uuid.UUID(int=self.random.getrandbits(128), version=4))
-        assert self.call("POST", path, {"id": key, **body})["id"] == key
+        if self._spool is None or path == "incidents/":
+            self._deliver(key, path, body)
+        else:
+            self._spool.append((key, path, body))
         return key
+
+    def _deliver(self, key, path, body):
+        assert self.call("POST", path, {"id": key, **body})["id"] == key
+
+    def _drain_spool(self):
+        """The attempt has to come first. Its checkpoints follow in any order."""
+        held, self._spool = self._spool or [], None
+        for request in held[:1] + self.random.sample(held[1:], len(held[1:])):
+            self._deliver(*request)
 
     def train_once(self):
         parent = self.resume_point()
+        self._skew = timedelta(seconds=self.random.choice([0, 0, 120, -120]))
+        self._spool = [] if parent and self.random.random() < 0.3 else None
+        self.skewed += bool(self._skew)
+        self.late += self._spool is not None
         body = {"nodes": [f"{self.name}-node"], "resumed_from": parent and parent.id}
-        attempt = self.create(f"runs/{self.name}/attempts/", body | {"started_at": str(now())})
+        body["started_at"] = str(now() + self._skew)
+        attempt = self.create(f"runs/{self.name}/attempts/", body)
         self.attempts.add(attempt)
         policy = {"delete_enabled": True, "grace_seconds": 0}
         self.call("PATCH", f"runs/{self.name}/policy/", policy)
@@ -86,9 +108,11 @@ class Trainer(threading.Thread):
         if parent and fate < 0.4:
             self.report_spike(attempt, saved[self.random.randrange(len(saved)) :])
         elif parent and fate < 0.7:
+            self._drain_spool()
             self.rot(saved[-3:])
         else:
             self.incidents.add(self.create("incidents/", {"title": "Crash", "run": self.name}))
+        self._drain_spool()
 
     def save(self, attempt, step):
         serial = self.random.getrandbits(60)
@@ -99,10 +123,10 @@ class Trainer(threading.Thread):
             flip_bit(path)
         if self.random.random() < 0.3:
             uri = self.upload(path, place) or uri
-        saved_at = now()
+        stamp = now() + self._skew
         body = {"run": self.name, "step": step, "uri": uri, "attempt": attempt, "files": files}
-        key = self.create("checkpoints/", body | {"saved_at": str(saved_at)})
-        self.saved[key] = Saved(key, step, attempt, saved_at, path, uri.startswith("s3:"), damaged)
+        key = self.create("checkpoints/", body | {"saved_at": str(stamp)})
+        self.saved[key] = Saved(key, step, attempt, stamp, path, uri.startswith("s3:"), damaged)
         time.sleep(self.random.uniform(0.1, 0.5))
         return self.saved[key]
 
@@ -117,7 +141,7 @@ class Trainer(threading.Thread):
 
     def report_spike(self, attempt, spoiled):
         body = {"title": "Spike", "cause": "numerics", "run": self.name, "attempt": attempt}
-        since = str(spoiled[0].saved_at)
+        since = str(spoiled[0].stamp)
         self.incidents.add(self.create("incidents/", body | {"suspect_since": since}))
         for each in spoiled:
             each.unsafe_since = now()

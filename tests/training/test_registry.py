@@ -112,13 +112,15 @@ def test_a_run_is_named_after_its_job_but_never_takes_a_namesakes_checkpoints(ru
 
 
 def test_a_refused_registration_is_kept_and_later_events_still_arrive(run, tmp_path, caplog):
-    train(tmp_path, 5)  # Outside the server's storage roots.
+    with make_parts().start(run.directory) as session:
+        torch.save({}, tmp_path / "own.pt")
+        session.register(tmp_path / "own.pt")  # Outside the server's storage roots.
 
-    kept = min(tmp_path.glob(".trainkeep/*/refused/*"))
+    kept = min(run.directory.glob(".trainkeep/*/refused/*"))
     assert "outside" in kept.read_text() and str(kept) in caplog.text
     assert [each["reason"] for each in run.attempts()] == ["completed"]
-    with pytest.raises(trainkeep.ResumeError, match="refused"):
-        train(tmp_path, 10)
+    (event,) = run.server.get(f"runs/{run.name}/events/").json()["results"]
+    assert event["kind"] == "save_refused" and "outside the storage roots" in event["text"]
 
 
 def test_a_fork_and_a_fine_tune_name_their_parent(run):

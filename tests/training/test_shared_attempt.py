@@ -8,6 +8,7 @@ from tests.training.loop import train
 from trainkeep.cli import run as run_command
 from trainkeep.training import handover
 from trainkeep.training.command_line import open_link
+from trainkeep.training.run_name import RunName
 from trainkeep.training.wrapper_start import plan_start
 
 
@@ -19,7 +20,7 @@ def test_the_attempt_names_only_the_checkpoint_that_was_loaded(run, monkeypatch,
     run_command.configure(parser)
     args = parser.parse_args(["--checkpoint-dir", str(run.directory)])
     link = open_link(run.name, args)
-    attempt = plan_start(link, args)["environment"]["TRAINKEEP_ATTEMPT"]
+    attempt = plan_start(link, RunName(run.name), args)["environment"]["TRAINKEEP_ATTEMPT"]
     monkeypatch.setenv("TRAINKEEP_ATTEMPT", attempt)
     monkeypatch.setenv(handover.VARIABLE, str(handover.Handover.of(link.home, attempt).path))
 

@@ -51,7 +51,7 @@ def _resume(world, registry, run, states, reports, where):
 
 
 def _check_retention(world, registry, received, where):
-    """What the run would resume from must stay, whether the alarms so far stand or are dismissed."""
+    """What the run would resume from must stay, whether its alarms stand or are dismissed."""
     known = {each.subject.id for each in received if each.kind in ("start", "save")}
     told = [each for each in received if each.kind in ("incident", "edit")]
     alarms = {each.subject for each in told if each.fields["cause"] != "software"}
