@@ -115,7 +115,9 @@ def _begun_before_closing(timeline: Timeline, fault: Fault, window: Window) -> s
     rollback once the fault had been noticed.
     """
     chain, restarted_at = window.segment, fault.restarted_at
-    stated = (fault.occurred_at, fault.detected_at, fault.suspect_since)
+    # A trainer notices its own fault at once. Its report may say no more than when it arrived.
+    detected_at = None if fault.from_trainer else fault.detected_at
+    stated = (fault.occurred_at, detected_at, fault.suspect_since)
     noticed_at = fault.suspect_until or min(max(filter(None, stated)), fault.received_at)
     closes = [window.until, None if fault.suspect_until else restarted_at]
     until = min(filter(None, closes), default=None)
