@@ -14,11 +14,7 @@ from typing import TYPE_CHECKING, Any
 from trainkeep._version import __version__
 
 if TYPE_CHECKING:
-    from trainkeep.errors import TrainkeepError
-    from trainkeep.training.commit import Checkpoint
-    from trainkeep.training.data_guard import DataGuard
-    from trainkeep.training.dataset_files import check_dataset, record_dataset
-    from trainkeep.training.errors import (
+    from trainkeep.api.errors import (
         GuardTripped,
         NoSafeCheckpoint,
         ResumeError,
@@ -27,10 +23,14 @@ if TYPE_CHECKING:
         StartRefused,
         StateMismatch,
     )
-    from trainkeep.training.guards import Guards
-    from trainkeep.training.lightning import LightningCallback
+    from trainkeep.checkpointing.commit import Checkpoint
+    from trainkeep.errors import TrainkeepError
+    from trainkeep.guards.data_guard import DataGuard
+    from trainkeep.guards.dataset_files import check_dataset, record_dataset
+    from trainkeep.guards.judging import Guards
+    from trainkeep.integrations.lightning import LightningCallback
+    from trainkeep.integrations.transformers import TransformersCallback
     from trainkeep.training.session import Session, start
-    from trainkeep.training.transformers import TransformersCallback
 
 __all__ = [
     "Checkpoint",
@@ -54,22 +54,22 @@ __all__ = [
 ]
 
 _HOMES = {
-    "Checkpoint": "training.commit",
-    "DataGuard": "training.data_guard",
-    "GuardTripped": "training.errors",
-    "Guards": "training.guards",
-    "LightningCallback": "training.lightning",
-    "NoSafeCheckpoint": "training.errors",
-    "ResumeError": "training.errors",
-    "ResumeUndecided": "training.errors",
-    "SaveFailed": "training.errors",
+    "Checkpoint": "checkpointing.commit",
+    "DataGuard": "guards.data_guard",
+    "GuardTripped": "api.errors",
+    "Guards": "guards.judging",
+    "LightningCallback": "integrations.lightning",
+    "NoSafeCheckpoint": "api.errors",
+    "ResumeError": "api.errors",
+    "ResumeUndecided": "api.errors",
+    "SaveFailed": "api.errors",
     "Session": "training.session",
-    "StartRefused": "training.errors",
-    "StateMismatch": "training.errors",
+    "StartRefused": "api.errors",
+    "StateMismatch": "api.errors",
     "TrainkeepError": "errors",
-    "TransformersCallback": "training.transformers",
-    "check_dataset": "training.dataset_files",
-    "record_dataset": "training.dataset_files",
+    "TransformersCallback": "integrations.transformers",
+    "check_dataset": "guards.dataset_files",
+    "record_dataset": "guards.dataset_files",
     "start": "training.session",
 }
 

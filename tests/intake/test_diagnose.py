@@ -28,8 +28,8 @@ from trainkeep.diagnose import (
     mask_secrets,
 )
 from trainkeep.diagnose.catalogue import PatternSet
+from trainkeep.diagnose.fallback_rules import topics
 from trainkeep.diagnose.reading import read_text
-from trainkeep.diagnose.topics import topics
 
 XID = "Mar  3 04:00:00 gpu217 kernel: NVRM: Xid (PCI:0000:9b:00): 79, GPU has fallen off the bus."
 CRASH = f"step 1 loss 2.0\n{XID}\n[rank0]:{TIMEOUT.replace('[E ', '[E303 04:10:01.5 ')}\n"

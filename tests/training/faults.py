@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from trainkeep.training import commit
+from trainkeep.checkpointing import commit
 
 
 def _die():

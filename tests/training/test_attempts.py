@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 
 from tests.training.loop import loss_of, make_parts, take_steps
-from trainkeep.training.client import Client
+from trainkeep.api.client import Client
 
 
 def hang_in_a_collective(directory):

@@ -13,11 +13,11 @@ import torch
 
 import trainkeep
 from tests.training.loop import make_parts, spike_at, take_steps, train
+from trainkeep.api import clock
+from trainkeep.api.client import Client
+from trainkeep.api.offline_index import Journal
+from trainkeep.api.spool import Spool
 from trainkeep.cli import main
-from trainkeep.training import clock
-from trainkeep.training.client import Client
-from trainkeep.training.journal import Journal
-from trainkeep.training.spool import Spool
 
 YEAR = 365 * 86_400
 OFFLINE = {"resume_wait": 0, "offline_resume": True}

@@ -3,8 +3,8 @@
 import pytest
 
 from tests.training.loop import train
-from trainkeep.training.client import Client, RequestRefused, route
-from trainkeep.training.spool import Spool
+from trainkeep.api.client import Client, RequestRefused, route
+from trainkeep.api.spool import Spool
 
 
 def test_one_forbidden_request_does_not_hold_up_the_rest(run, monkeypatch):

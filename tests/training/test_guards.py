@@ -8,8 +8,8 @@ import trainkeep
 from tests.training.loop import loss_of, make_parts, spike_at, take_steps, train
 from trainkeep.examples import tiny_transformer
 from trainkeep.examples.tiny_model import TinyTransformer, weights_digest
-from trainkeep.training.guards import Judge
-from trainkeep.training.meter import norm_of
+from trainkeep.guards.judging import Judge
+from trainkeep.guards.meter import norm_of
 
 
 def guard_incidents(run):

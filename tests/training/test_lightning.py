@@ -15,9 +15,9 @@ from torchdata.stateful_dataloader import StatefulDataLoader
 import trainkeep
 from tests.support.waiting import wait_until
 from tests.training.loop import loss_of, make_parts, spike_at
+from trainkeep.distributed.ranks import Ranks
+from trainkeep.distributed.sharding import unwrap
 from trainkeep.examples.tiny_model import weights_digest
-from trainkeep.training.ranks import Ranks
-from trainkeep.training.sharding import unwrap
 
 
 class Model(lightning.LightningModule):

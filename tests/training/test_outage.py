@@ -12,9 +12,9 @@ import pytest
 import trainkeep
 from tests.training.loop import make_parts, spike_at, take_steps, train
 from tests.training.runs import Run
+from trainkeep.api.client import Client, RequestRefused, ServerUnavailable, timestamp
+from trainkeep.api.spool import Spool
 from trainkeep.cli import main
-from trainkeep.training.client import Client, RequestRefused, ServerUnavailable, timestamp
-from trainkeep.training.spool import Spool
 
 
 def freeze_worker(server):
@@ -208,7 +208,7 @@ def test_a_request_that_always_fails_is_set_aside_where_that_is_safe(
     for _ in range(3):
         with pytest.raises(ServerUnavailable):
             spool.deliver(client)
-    monkeypatch.setattr("trainkeep.training.spool._PATIENCE_SECONDS", 0)
+    monkeypatch.setattr("trainkeep.api.spool._PATIENCE_SECONDS", 0)
 
     with pytest.raises(ServerUnavailable) if left else nullcontext():
         Spool(tmp_path).deliver(client)

@@ -31,7 +31,7 @@ def test_every_public_name_is_there(name):
 
 
 def test_a_callback_needs_its_framework_only_when_it_is_made(monkeypatch):
-    monkeypatch.delitem(sys.modules, "trainkeep.training.transformers", raising=False)
+    monkeypatch.delitem(sys.modules, "trainkeep.integrations.transformers", raising=False)
     monkeypatch.setitem(sys.modules, "transformers", None)
     callback = trainkeep.TransformersCallback
 

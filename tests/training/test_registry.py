@@ -16,12 +16,12 @@ import torch.distributed as dist
 
 import trainkeep
 from tests.training.loop import flip_a_byte, make_parts, take_steps, train
+from trainkeep.checkpointing import loading
 from trainkeep.drill import DrillRequest
 from trainkeep.drill.resume import judge_resume
 from trainkeep.drill.verdict import Replay
 from trainkeep.examples.tiny_model import Progressions, TinyTransformer
 from trainkeep.storage import RateLimiter
-from trainkeep.training import loading
 from trainkeep.verify import verify_checkpoint
 
 

@@ -5,11 +5,11 @@ import argparse
 import pytest
 
 from tests.training.loop import train
+from trainkeep.api.run_name import RunName
 from trainkeep.cli import run as run_command
+from trainkeep.launcher.command_line import open_link
+from trainkeep.launcher.wrapper_start import plan_start
 from trainkeep.training import handover
-from trainkeep.training.command_line import open_link
-from trainkeep.training.run_name import RunName
-from trainkeep.training.wrapper_start import plan_start
 
 
 @pytest.mark.parametrize("resume", [True, False])

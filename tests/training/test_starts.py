@@ -11,7 +11,7 @@ import torch
 import trainkeep
 from tests.support.server import trainkeep as command
 from tests.support.sign_in import signed_in
-from trainkeep.training.run_name import find_run_name
+from trainkeep.api.run_name import find_run_name
 
 
 def save_once(directory, **options):

@@ -12,8 +12,8 @@ from torchdata.stateful_dataloader import StatefulDataLoader
 
 import trainkeep
 from tests.training.loop import flip_a_byte, loss_of, make_parts, take_steps, train
+from trainkeep.checkpointing.data_position import steps_after
 from trainkeep.examples.tiny_model import weights_digest
-from trainkeep.training.data_position import steps_after
 
 
 @pytest.mark.parametrize("async_save", [False, True])

@@ -193,7 +193,7 @@ def test_chunks_cut_short_by_a_crowd_of_tensors_split_no_value(tmp_path, monkeyp
     path = save(state, tmp_path)
     whole = verify_checkpoint(path)
     monkeypatch.setattr(LocalReader, "chunk_size", 8192)
-    monkeypatch.setattr("trainkeep.verify.sweep._MAX_TENSORS_IN_CHUNK", 3)
+    monkeypatch.setattr("trainkeep.verify.file_pass._MAX_TENSORS_IN_CHUNK", 3)
     assert verify_checkpoint(path) == whole
     assert whole.status == "verified"
 

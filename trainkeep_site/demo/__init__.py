@@ -7,7 +7,7 @@ from django.db import connections
 from django.utils import timezone
 
 from frontend import demo_history
-from trainkeep.training.client import Client
+from trainkeep.api.client import Client
 from trainkeep_site.accounts.tokens import create_token, revoke_token
 from trainkeep_site.demo import records
 from trainkeep_site.demo.story import Story, say

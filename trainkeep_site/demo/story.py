@@ -9,8 +9,8 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
+from trainkeep.api.client import Client, route, timestamp
 from trainkeep.errors import TrainkeepError
-from trainkeep.training.client import Client, route, timestamp
 from trainkeep_site.demo.records import PROGRAM, RECIPE, RUN
 from trainkeep_site.polling import poll
 from workers.drills.recipes import inherited_environment

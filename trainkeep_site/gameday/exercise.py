@@ -10,8 +10,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from trainkeep.api.client import Client, route
 from trainkeep.errors import TrainkeepError
-from trainkeep.training.client import Client, route
 from trainkeep_site.gameday.job import RANKS, Job
 from trainkeep_site.polling import poll
 

@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from django.http import HttpRequest, HttpResponseBase
 
-from trainkeep.training.clock import TIME_HEADER
+from trainkeep.api.clock import TIME_HEADER
 
 
 def middleware(

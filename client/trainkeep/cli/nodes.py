@@ -3,7 +3,7 @@
 import argparse
 import json
 
-from trainkeep.training.client import Client
+from trainkeep.api.client import Client
 
 # As for `resume`: there was no answer.
 ERROR_STATUS = 2

@@ -9,10 +9,10 @@ import json
 import sys
 from dataclasses import asdict
 
+from trainkeep.api.errors import NoSafeCheckpoint
+from trainkeep.checkpointing.loading import choose_for_command
 from trainkeep.hostlist import expand
-from trainkeep.training.command_line import add_resume_options, make_resolver, open_link
-from trainkeep.training.errors import NoSafeCheckpoint
-from trainkeep.training.loading import choose_for_command
+from trainkeep.launcher.command_line import add_resume_options, make_resolver, open_link
 
 ERROR_STATUS = 2
 

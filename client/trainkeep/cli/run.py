@@ -13,17 +13,20 @@ import time
 from contextlib import nullcontext
 from typing import Any
 
+from trainkeep.api import clock
+from trainkeep.api.errors import NoSafeCheckpoint, StartRefused
+from trainkeep.api.run_context import Link
+from trainkeep.api.run_name import find_run_name
 from trainkeep.discovery.hard_links import DEFAULT_LIMIT
+from trainkeep.distributed import launch
 from trainkeep.drill import current_drill
 from trainkeep.errors import TrainkeepError
-from trainkeep.training import clock, handover, launch, watcher
-from trainkeep.training.command_line import add_resume_options, open_link
-from trainkeep.training.errors import NoSafeCheckpoint, StartRefused
-from trainkeep.training.link import Link
-from trainkeep.training.run_name import find_run_name
-from trainkeep.training.wrapper import run_command
-from trainkeep.training.wrapper_end import report_end
-from trainkeep.training.wrapper_start import plan_start
+from trainkeep.launcher import watcher
+from trainkeep.launcher.command_line import add_resume_options, open_link
+from trainkeep.launcher.wrapper import run_command
+from trainkeep.launcher.wrapper_end import report_end
+from trainkeep.launcher.wrapper_start import plan_start
+from trainkeep.training import handover
 
 ERROR_STATUS = 2
 

@@ -12,9 +12,9 @@ from trainkeep.errors import TrainkeepError
 from trainkeep.times import parse_duration
 
 if TYPE_CHECKING:
+    from trainkeep.api.client import Client
     from trainkeep.discovery.hard_links import HardLinks
     from trainkeep.discovery.registrar import Registrar
-    from trainkeep.training.client import Client
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -47,8 +47,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
+    from trainkeep.api.client import Client
     from trainkeep.discovery.registrar import Registrar
-    from trainkeep.training.client import Client
 
     if not args.run:
         raise TrainkeepError("name the run with --run or TRAINKEEP_RUN")
@@ -95,8 +95,8 @@ def _hard_links(client: "Client", args: argparse.Namespace) -> "HardLinks | None
 
 def _watch(registrar: "Registrar", interval: float) -> None:
     """Returns on SIGTERM, so that the job's last checkpoint still gets a look."""
+    from trainkeep.api.client import ServerUnavailable
     from trainkeep.storage import NotFound, Unreachable
-    from trainkeep.training.client import ServerUnavailable
 
     stopped = threading.Event()
     signal.signal(signal.SIGTERM, lambda *_: stopped.set())

@@ -12,10 +12,10 @@ import sys
 import uuid
 from typing import Any
 
+from trainkeep.api.client import Client, route
+from trainkeep.distributed.launch import node_name
 from trainkeep.drill.peers import judge_device
 from trainkeep.errors import TrainkeepError
-from trainkeep.training.client import Client, route
-from trainkeep.training.launch import node_name
 
 ERROR_STATUS = 2
 

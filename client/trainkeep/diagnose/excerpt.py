@@ -10,10 +10,10 @@ from typing import NamedTuple
 from trainkeep.diagnose import origins, stamps, tracebacks
 from trainkeep.diagnose.catalogue import Catalogue
 from trainkeep.diagnose.events import Event
+from trainkeep.diagnose.fallback_rules import alarms, topics_of
 from trainkeep.diagnose.lines import FRAME, Line, searchable
 from trainkeep.diagnose.signatures import Signature, compile_pattern
 from trainkeep.diagnose.timeline import FAILURES, MILD
-from trainkeep.diagnose.topics import alarms, topics_of
 from trainkeep.diagnose.trends import find_trends
 
 _EVENTS_AT_EACH_END = 40

@@ -7,7 +7,7 @@ from itertools import pairwise, takewhile
 from statistics import median
 
 from trainkeep.diagnose.lines import Line, shape_of
-from trainkeep.diagnose.readings import Finding, compare_peers
+from trainkeep.diagnose.outliers import Finding, compare_peers
 from trainkeep.diagnose.signatures import Signature
 
 _RECENT_LINES = 600

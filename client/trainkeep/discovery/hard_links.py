@@ -6,11 +6,11 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
+from trainkeep.api.client import Client, route
+from trainkeep.api.run_context import PRIVATE_DIRECTORY
+from trainkeep.checkpointing.rotation import LAST_SAFE, spared_by_registry
 from trainkeep.storage import is_s3, normalize_uri
 from trainkeep.storage.uris import is_within
-from trainkeep.training.client import Client, route
-from trainkeep.training.link import PRIVATE_DIRECTORY
-from trainkeep.training.rotation import LAST_SAFE, spared_by_registry
 
 DEFAULT_LIMIT = 8
 _KEPT = f"{PRIVATE_DIRECTORY}/.kept"

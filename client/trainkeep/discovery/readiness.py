@@ -10,9 +10,9 @@ from trainkeep.formats.detect import LayoutReader
 from trainkeep.manifest import MANIFEST_NAME, ManifestError, read_manifest
 from trainkeep.storage import Location, NotFound, open_location
 from trainkeep.verify.completeness import directories, judge_completeness
+from trainkeep.verify.file_result import FileScan
 from trainkeep.verify.frameworks import format_of
 from trainkeep.verify.outline import outline
-from trainkeep.verify.scans import FileScan
 from trainkeep.verify.steps import counters_of
 
 # Other damage is no sign of a save under way, and is left for the verifier to report.

@@ -8,6 +8,8 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from trainkeep.api.client import Client, RequestRefused, parse_timestamp, route, timestamp
+from trainkeep.api.clock import RESOLUTION_SECONDS, storage_offset
 from trainkeep.discovery.candidates import Candidate, find_candidates
 from trainkeep.discovery.hard_links import HardLinks
 from trainkeep.discovery.readiness import Readiness, examine
@@ -22,8 +24,6 @@ from trainkeep.storage import (
     open_location,
 )
 from trainkeep.storage.uris import is_within
-from trainkeep.training.client import Client, RequestRefused, parse_timestamp, route, timestamp
-from trainkeep.training.clock import RESOLUTION_SECONDS, storage_offset
 
 _SAME_MOMENT = 0.001
 # In the metadata of a checkpoint whose time was corrected: no two scans measure the same offset.

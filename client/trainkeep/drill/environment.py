@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 
+from trainkeep.distributed.launch import node_name
 from trainkeep.drill.record import bytes_digest
-from trainkeep.training.launch import node_name
 
 
 def fingerprint(device: torch.device | str = "cpu") -> dict[str, Any]:

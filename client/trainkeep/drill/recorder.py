@@ -9,6 +9,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from trainkeep.distributed.sharding import first_step_adds_differently
 from trainkeep.drill.environment import fingerprint, make_deterministic, software, whereabouts
 from trainkeep.drill.injection import Injector
 from trainkeep.drill.mode import MINIMUM_STEPS, DrillRequest, current_drill, end_process, write_json
@@ -16,7 +17,6 @@ from trainkeep.drill.record import Record, condense, join_ranks
 from trainkeep.drill.sketches import Sketcher, sketch_path
 from trainkeep.drill.state import TrainingState
 from trainkeep.drill.tape import Tape, resolve
-from trainkeep.training.sharding import first_step_adds_differently
 
 logger = logging.getLogger("trainkeep")
 

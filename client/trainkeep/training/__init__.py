@@ -1,1 +1,1 @@
-"""What runs inside a training process."""
+"""One attempt of a run, from its resume to its end, and the API for a plain loop."""

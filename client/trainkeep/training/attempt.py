@@ -10,14 +10,14 @@ from typing import Any
 
 import torch
 
+from trainkeep.api.client import timestamp
+from trainkeep.api.errors import GuardTripped, ResumeError
+from trainkeep.api.reporter import Reporter
 from trainkeep.diagnose import mask_secrets
-from trainkeep.training import launch
-from trainkeep.training.client import timestamp
-from trainkeep.training.errors import GuardTripped, ResumeError
+from trainkeep.distributed import launch
+from trainkeep.distributed.ranks import Ranks
+from trainkeep.distributed.stop_signals import StopWatcher
 from trainkeep.training.handover import Handover
-from trainkeep.training.ranks import Ranks
-from trainkeep.training.reporter import Reporter
-from trainkeep.training.stop_signals import StopWatcher
 
 logger = logging.getLogger("trainkeep")
 

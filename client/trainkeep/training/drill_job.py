@@ -4,10 +4,10 @@ from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any
 
+from trainkeep.distributed.ranks import Ranks
 from trainkeep.drill.mode import DrillRequest
 from trainkeep.drill.recorder import Recorder
 from trainkeep.training.job import Job, Trainee
-from trainkeep.training.ranks import Ranks
 
 
 class DrillJob(Job):

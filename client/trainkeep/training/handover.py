@@ -5,8 +5,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from trainkeep.training.disk import read_record, write_record
-from trainkeep.training.launch import restart_count
+from trainkeep.api.disk import read_record, write_record
+from trainkeep.distributed.launch import restart_count
 
 VARIABLE = "TRAINKEEP_HANDOVER"
 

@@ -13,10 +13,10 @@ from typing import Any, Protocol
 
 import torch
 
+from trainkeep.checkpointing.saver import Saver
+from trainkeep.distributed.ranks import Ranks
 from trainkeep.drill.mode import DrillRequest
-from trainkeep.training.monitor import Monitor
-from trainkeep.training.ranks import Ranks
-from trainkeep.training.saver import Saver
+from trainkeep.guards.monitor import Monitor
 
 
 @dataclass(frozen=True)

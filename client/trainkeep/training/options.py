@@ -8,10 +8,10 @@ from datetime import timedelta
 from difflib import get_close_matches
 from typing import Any
 
+from trainkeep.api.run_context import is_switched_on
 from trainkeep.errors import TrainkeepError
+from trainkeep.guards.judging import Guards
 from trainkeep.times import parse_duration
-from trainkeep.training.guards import Guards
-from trainkeep.training.link import is_switched_on
 
 ADVISED = "advised"
 # Until the registry has enough history to advise.

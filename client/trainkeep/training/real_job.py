@@ -14,26 +14,26 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+from trainkeep.api.client import timestamp
+from trainkeep.api.clock import now
+from trainkeep.api.start_check import StartCheck
+from trainkeep.checkpointing.commit import Checkpoint
+from trainkeep.checkpointing.loading import local_path
+from trainkeep.checkpointing.post_save_sync import Upkeep
+from trainkeep.checkpointing.saver import Saver
+from trainkeep.distributed.ranks import Ranks
 from trainkeep.drill.mode import MINIMUM_STEPS
 from trainkeep.drill.recorder import Recorder
+from trainkeep.guards.judging import Judge
+from trainkeep.guards.monitor import Monitor
+from trainkeep.guards.replicas import ReplicaCheck
+from trainkeep.guards.setup_checks import unsaved_parameters
+from trainkeep.guards.telemetry import Telemetry
+from trainkeep.guards.violations import Responder, earlier_trips
 from trainkeep.training.attempt import Attempt
-from trainkeep.training.client import timestamp
-from trainkeep.training.clock import now
-from trainkeep.training.commit import Checkpoint
-from trainkeep.training.guards import Judge
 from trainkeep.training.job import Job, Trainee
-from trainkeep.training.loading import local_path
-from trainkeep.training.monitor import Monitor
 from trainkeep.training.options import ADVISED, Options
-from trainkeep.training.pitfalls import unsaved_parameters
-from trainkeep.training.ranks import Ranks
-from trainkeep.training.replicas import ReplicaCheck
-from trainkeep.training.saver import Saver
-from trainkeep.training.start_check import StartCheck
 from trainkeep.training.startup import find_resume_point, make_link
-from trainkeep.training.telemetry import Telemetry
-from trainkeep.training.trips import Responder, earlier_trips
-from trainkeep.training.upkeep import Upkeep
 
 logger = logging.getLogger("trainkeep")
 

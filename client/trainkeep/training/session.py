@@ -11,20 +11,20 @@ from typing import Any
 
 import torch
 
+from trainkeep.api.errors import StateMismatch
+from trainkeep.checkpointing import layout
+from trainkeep.checkpointing.commit import Checkpoint, Draft
+from trainkeep.checkpointing.data_position import DataPosition
+from trainkeep.checkpointing.state import State, wait_for_upload
+from trainkeep.distributed.launch import place_in_launch
 from trainkeep.drill.state import as_list
 from trainkeep.errors import TrainkeepError
+from trainkeep.guards.data_guard import DataGuard
+from trainkeep.guards.setup_checks import SeedCheck
 from trainkeep.storage import normalize_uri
-from trainkeep.training import layout
-from trainkeep.training.commit import Checkpoint, Draft
-from trainkeep.training.data_guard import DataGuard
-from trainkeep.training.data_position import DataPosition
-from trainkeep.training.errors import StateMismatch
 from trainkeep.training.job import Trainee
-from trainkeep.training.launch import place_in_launch
 from trainkeep.training.opening import open_job
 from trainkeep.training.options import Options
-from trainkeep.training.pitfalls import SeedCheck
-from trainkeep.training.state import State, wait_for_upload
 
 logger = logging.getLogger("trainkeep")
 

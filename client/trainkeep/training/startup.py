@@ -5,17 +5,18 @@ import os
 from collections.abc import Callable
 from pathlib import Path
 
+from trainkeep.api.client import Client
+from trainkeep.api.errors import ResumeError
+from trainkeep.api.run_context import Link, home_of
+from trainkeep.api.run_name import RunName, find_run_name
+from trainkeep.api.start_check import StartCheck
+from trainkeep.checkpointing import pending_saves
+from trainkeep.checkpointing.loading import problem_with
+from trainkeep.checkpointing.resume import Resolver, ResumePoint
+from trainkeep.distributed import launch
+from trainkeep.distributed.ranks import Ranks
 from trainkeep.storage.uris import normalize_uri
-from trainkeep.training import intents, launch
-from trainkeep.training.client import Client
-from trainkeep.training.errors import ResumeError
-from trainkeep.training.link import Link, home_of
-from trainkeep.training.loading import problem_with
 from trainkeep.training.options import Options
-from trainkeep.training.ranks import Ranks
-from trainkeep.training.resume import Resolver, ResumePoint
-from trainkeep.training.run_name import RunName, find_run_name
-from trainkeep.training.start_check import StartCheck
 
 logger = logging.getLogger("trainkeep")
 
@@ -107,4 +108,4 @@ def _take_stock(link: Link) -> None:
         logger.warning(
             "The server refused %d earlier requests: see %s.", len(refused), refused[0].parent
         )
-    intents.recover(link, is_new_start=True)
+    pending_saves.recover(link, is_new_start=True)

@@ -12,11 +12,11 @@ from trainkeep.storage import (
     StorageError,
     open_location,
 )
+from trainkeep.verify.file_result import FileScan
 from trainkeep.verify.inventory import Inventory
 from trainkeep.verify.profiles import Profile
+from trainkeep.verify.reader_pool import Progress, Scanner
 from trainkeep.verify.report import Finding, Report, storage_finding, warning
-from trainkeep.verify.scanner import Progress, Scanner
-from trainkeep.verify.scans import FileScan
 from trainkeep.verify.verdict import judge
 
 Uri = str | os.PathLike[str]

@@ -9,8 +9,8 @@ from itertools import islice, pairwise, product
 
 from trainkeep.formats.dcp import METADATA_NAME
 from trainkeep.formats.detect import holds_data
+from trainkeep.verify.file_result import FileScan
 from trainkeep.verify.report import Finding, error, note
-from trainkeep.verify.scans import FileScan
 
 _MOST_NAMED = 64  # Absent files of one series; a damaged header may imply billions.
 _MAX_RANKS = 1 << 17

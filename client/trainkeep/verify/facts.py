@@ -5,8 +5,8 @@ import re
 from collections.abc import Sequence
 
 from trainkeep.formats.layout import FileLayout
+from trainkeep.verify.file_result import Facts, TensorStats
 from trainkeep.verify.roles import Role, role_of
-from trainkeep.verify.scans import Facts, TensorStats
 
 # In order of trust.
 _STEP_KEYS = (

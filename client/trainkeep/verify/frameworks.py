@@ -3,8 +3,8 @@
 import re
 from collections.abc import Iterator, Sequence
 
+from trainkeep.verify.file_result import FileScan
 from trainkeep.verify.report import Finding, note, warning
-from trainkeep.verify.scans import FileScan
 
 # The first that matches a file decides.
 _LAYOUTS = (

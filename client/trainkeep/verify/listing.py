@@ -11,13 +11,13 @@ from trainkeep.formats.detect import LayoutReader
 from trainkeep.formats.dtypes import is_float
 from trainkeep.manifest import new_hasher
 from trainkeep.storage import open_location
+from trainkeep.verify.file_result import TensorStats
 from trainkeep.verify.frameworks import format_of
 from trainkeep.verify.inventory import Inventory
 from trainkeep.verify.outline import outline
 from trainkeep.verify.profiles import without_steps
+from trainkeep.verify.reader_pool import Progress, Scanner
 from trainkeep.verify.report import Finding, printable
-from trainkeep.verify.scanner import Progress, Scanner
-from trainkeep.verify.scans import TensorStats
 from trainkeep.verify.steps import counters_of
 
 Row = dict[str, Any]

@@ -6,9 +6,9 @@ from trainkeep.formats.detect import LayoutReader
 from trainkeep.formats.layout import TensorEntry
 from trainkeep.storage import Location, Reader
 from trainkeep.verify.facts import gather_facts
+from trainkeep.verify.file_result import FileScan
 from trainkeep.verify.numbers import Tally, measure
-from trainkeep.verify.scanner import layout_findings, tensor_stats
-from trainkeep.verify.scans import FileScan
+from trainkeep.verify.reader_pool import layout_findings, tensor_stats
 
 _MOST_COUNTERS = 64  # Each costs a read, and an optimizer has one for every parameter.
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from trainkeep.errors import TrainkeepError
 from trainkeep.formats.dtypes import item_size
-from trainkeep.verify.scans import FileScan, TensorStats
+from trainkeep.verify.file_result import FileScan, TensorStats
 from trainkeep.verify.steps import counters_of
 
 Profile = Mapping[str, Any]

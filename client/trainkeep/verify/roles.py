@@ -4,7 +4,7 @@ import re
 from enum import Enum
 from functools import cached_property
 
-from trainkeep.verify.scans import FileScan, TensorStats
+from trainkeep.verify.file_result import FileScan, TensorStats
 
 
 class Role(Enum):

@@ -10,8 +10,8 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+from trainkeep.verify.file_result import FileScan
 from trainkeep.verify.report import Finding, error
-from trainkeep.verify.scans import FileScan
 
 _RANK = re.compile(r"(?:rank|shard)\D?[\d_]+|__\d+_\d+\.distcp$")
 _BEST_SO_FAR = re.compile(r"(?<![a-z])best(?![a-z])")  # Kept from an earlier step.

@@ -5,10 +5,10 @@ import re
 from collections.abc import Iterator
 
 from trainkeep.formats.dtypes import is_float
+from trainkeep.verify.file_result import NO_DATA, FileScan, TensorStats
 from trainkeep.verify.numbers import EXTREME
 from trainkeep.verify.report import Finding, error, note
 from trainkeep.verify.roles import Role, Roles, role_of
-from trainkeep.verify.scans import NO_DATA, FileScan, TensorStats
 
 _ABSURD = 1e30  # Where flipping the top exponent bit takes any ordinary value.
 _OUTLIER_RATIO = 1e15

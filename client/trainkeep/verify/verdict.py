@@ -5,11 +5,11 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 
 from trainkeep.verify.baseline import judge_against
 from trainkeep.verify.completeness import directories, judge_completeness
+from trainkeep.verify.file_result import FileScan
 from trainkeep.verify.frameworks import format_of, judge_resume, note_unparsed
 from trainkeep.verify.inventory import Inventory
 from trainkeep.verify.profiles import Profile, make_profile
 from trainkeep.verify.report import CheckedFile, Finding, Report, Severity, error
-from trainkeep.verify.scans import FileScan
 from trainkeep.verify.steps import counters_of, judge_steps
 from trainkeep.verify.values import judge_values
 

@@ -1,0 +1,1 @@
+"""Talking to the server: the REST client, and the spool that outlasts an outage."""

@@ -1,0 +1,142 @@
+"""Requests that wait on disk until the server has taken them."""
+
+import logging
+import os
+import threading
+import time
+from collections import deque
+from pathlib import Path
+from typing import Any
+
+from trainkeep.api.client import Client, RequestFailed, RequestRefused
+from trainkeep.api.clock_correction import ClockCorrection, ClockNote
+from trainkeep.api.disk import UnreadableRecord, read_record, write_record
+
+logger = logging.getLogger("trainkeep")
+
+# How long a request may fail on a server that answers others. Less than a resume waits.
+_PATIENCE_SECONDS = 30.0
+
+
+class Spool:
+    """One file for each request, named so that they sort in the order of writing.
+
+    A file goes only once its request is answered, so a crash can repeat a request. Every request
+    carries its own id or time, which makes the server take it once.
+    """
+
+    def __init__(self, directory: Path) -> None:
+        self.directory = directory / "spool"
+        self.refused_directory = directory / "refused"
+        self.clock = ClockCorrection(directory)
+        self._unwritten: deque[dict[str, Any]] = deque()
+        self._writing = threading.Lock()
+        self._delivering = threading.Lock()
+        self._token_has_written = False
+        # The clock of the node that wrote the last request may be ahead of this one's.
+        self._sequence = max((int(path.name[:20]) for path in self.waiting()), default=0)
+
+    def put(
+        self,
+        method: str,
+        path: str,
+        body: dict[str, Any],
+        *,
+        is_vital: bool = False,
+        clock: ClockNote | None = None,
+    ) -> None:
+        """Never fails: while the disk is full or away, requests wait in memory.
+
+        Nothing overtakes a vital request, however long the server fails on it. `clock` describes
+        the clock that the times in the body were read from.
+        """
+        with self._writing:
+            self._unwritten.append(
+                {"method": method, "path": path, "body": body, "is_vital": is_vital, "clock": clock}
+            )
+            try:
+                while self._unwritten:
+                    self._sequence = max(self._sequence + 1, time.time_ns())
+                    write_record(self.directory / _name(self._sequence), self._unwritten[0])
+                    self._unwritten.popleft()
+            except OSError as error:
+                if len(self._unwritten) == 1:
+                    logger.warning("Cannot write to the spool; events wait in memory: %s", error)
+
+    def waiting(self) -> list[Path]:
+        return sorted(self.directory.glob("[0-9]" * 20 + "-*.json"))
+
+    def refused(self) -> list[Path]:
+        return sorted(self.refused_directory.glob("*.json"))
+
+    def deliver(self, client: Client) -> None:
+        """Send all that waits, in order. Raises at the first request that must be tried again."""
+        with self._delivering:
+            while True:
+                with self._writing:
+                    files = self.waiting()
+                    in_memory = None if files or not self._unwritten else self._unwritten[0]
+                if not files and in_memory is None:
+                    return
+                for file in files:
+                    self._deliver_file(client, file)
+                if in_memory is not None:
+                    self._send(client, in_memory, _name(time.time_ns()))
+                    with self._writing:
+                        if self._unwritten and self._unwritten[0] is in_memory:
+                            self._unwritten.popleft()
+
+    def _deliver_file(self, client: Client, file: Path) -> None:
+        try:
+            request = read_record(file)
+        except UnreadableRecord as error:
+            logger.error("%s It is set aside in %s.", error, self.refused_directory)
+            self.refused_directory.mkdir(exist_ok=True)
+            file.replace(self.refused_directory / file.name)
+            return
+        if request is not None:  # Otherwise another process has just delivered it.
+            self._send(client, request, file.name)
+            file.unlink(missing_ok=True)
+
+    def _send(self, client: Client, request: dict[str, Any], name: str) -> None:
+        body = self.clock.corrected_body(request, client)
+        try:
+            client.request(request["method"], request["path"], body)
+        except RequestRefused as refusal:
+            # A bad token, or an answer from something else than trainkeep, can be put right.
+            # Once the token has been seen to work, a 403 is about this request alone.
+            forbidden = refusal.status == 403 and not self._token_has_written
+            if refusal.status == 401 or forbidden or not refusal.code:
+                raise
+            self._set_aside(request, name, str(refusal))
+        except RequestFailed as failure:
+            if request.get("is_vital"):
+                file = self.directory / name
+                raise RequestFailed(f"{failure} Nothing may overtake {file}") from failure
+            if not self._is_hopeless(client, request, name):
+                raise
+            self._set_aside(request, name, str(failure))
+        except (ValueError, TypeError) as error:
+            self._set_aside(request, name, f"{request['path']} cannot be sent: {error}.")
+        else:
+            self._token_has_written = True
+
+    def _is_hopeless(self, client: Client, request: dict[str, Any], name: str) -> bool:
+        if "failing_since" not in request:
+            request["failing_since"] = time.time()
+            if (self.directory / name).exists():  # So that short-lived commands count on.
+                write_record(self.directory / name, request)
+            return False
+        if time.time() - request["failing_since"] < _PATIENCE_SECONDS:
+            return False
+        client.get("checkpoints/", limit=1)  # Raises if the server fails on everything.
+        return True
+
+    def _set_aside(self, request: dict[str, Any], name: str, why: str) -> None:
+        kept = self.refused_directory / name
+        logger.error("%s The request is kept in %s.", why, kept)
+        write_record(kept, {**request, "refusal": why})
+
+
+def _name(sequence: int) -> str:
+    return f"{sequence:020d}-{os.urandom(4).hex()}.json"

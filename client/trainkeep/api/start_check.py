@@ -1,0 +1,50 @@
+"""Asks the registry whether this job should start at all."""
+
+from collections.abc import Sequence
+
+from trainkeep.api.client import RequestRefused, ServerUnavailable, route
+from trainkeep.api.errors import StartRefused
+from trainkeep.api.run_context import Link
+from trainkeep.api.run_name import RunName
+
+_REQUEST_SECONDS = 10.0
+
+
+class StartCheck:
+    """Call `run` before asking where to resume, and again after, when a server has answered."""
+
+    def __init__(
+        self,
+        link: Link,
+        name: RunName,
+        nodes: Sequence[str],
+        *,
+        fleet: str | None,
+        directory: str | None,
+        saves_there: bool,
+    ) -> None:
+        self._link = link
+        self._has_passed = False
+        self._question = {
+            "nodes": list(nodes),
+            "fleet": fleet,
+            "directory": directory,
+            "saves_there": saves_there,
+            "name_inferred": name.is_inferred,
+            "array_run": name.array_run,
+        }
+
+    def run(self) -> None:
+        """Raises StartRefused. A server that cannot be asked refuses nothing."""
+        if self._has_passed or self._link.client is None:
+            return
+        client = self._link.client.with_timeout(_REQUEST_SECONDS)
+        try:
+            # The last attempt may have left the report that puts one of these nodes in quarantine.
+            self._link.spool.deliver(client)
+            answer = client.post(route("runs", self._link.run, "start-check"), self._question)
+        except (ServerUnavailable, RequestRefused):
+            return
+        if refusals := answer.get("refusals"):
+            raise StartRefused(" ".join(each["message"] for each in refusals))
+        self._has_passed = True

@@ -1,0 +1,1 @@
+"""Saving a training state, registering it, and choosing one to load."""

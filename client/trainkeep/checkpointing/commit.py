@@ -1,0 +1,264 @@
+"""Turns written files into a registered checkpoint, off the training thread."""
+
+import logging
+import shutil
+from collections.abc import Callable
+from concurrent.futures import Future
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from trainkeep.api import clock
+from trainkeep.api.background import Background
+from trainkeep.api.client import route, timestamp
+from trainkeep.api.disk import sync
+from trainkeep.api.errors import SaveFailed
+from trainkeep.api.run_context import Link
+from trainkeep.checkpointing.loading import owner_of
+from trainkeep.checkpointing.pending_saves import drop_intent, note_intent, register, report_shards
+from trainkeep.distributed.ranks import Ranks
+from trainkeep.manifest import (
+    MANIFEST_NAME,
+    FileRecord,
+    checkpoint_files,
+    hash_files,
+    write_manifest,
+)
+from trainkeep.storage import Changed, NotFound, is_s3, open_location
+
+logger = logging.getLogger("trainkeep")
+
+_SLOWEST_RANK_SECONDS = 4 * 3600
+
+
+@dataclass
+class Checkpoint:
+    """A checkpoint that is being completed in the background."""
+
+    id: str
+    step: int
+    uri: str
+    _saved_at: float = field(default_factory=clock.now, repr=False)
+    _done: "Future[Any]" = field(default_factory=Future, repr=False)
+
+    def wait(self) -> None:
+        """Return once this rank's part is done; on rank 0, once the whole is. Or raise why not."""
+        self._done.result()
+
+
+@dataclass(frozen=True)
+class Draft:
+    """How the files of a checkpoint, or of a copy, come to be complete."""
+
+    # Where they are now. If that is not their URI, they are moved there once they are whole.
+    source: str
+    finish_writing: Callable[[], None] = lambda: None
+    on_nodes: bool = False
+
+
+class Committer:
+    """Each rank hashes its own files; rank 0 waits for all of them, then registers the whole."""
+
+    def __init__(self, link: Link, ranks: Ranks, after_commit: Callable[[], None]) -> None:
+        self._link = link
+        self._ranks = ranks
+        self._after_commit = after_commit
+        self._thread = Background("trainkeep-commit")
+        self._registered: set[str] = set()
+        self._under_way: set[str] = set()
+
+    def commit(self, checkpoint: Checkpoint, draft: Draft, fields: dict[str, Any]) -> None:
+        """`fields` join the registration."""
+        body = {
+            "id": checkpoint.id,
+            "run": self._link.run,
+            "attempt": self._link.reporter.attempt,
+            "step": checkpoint.step,
+            "uri": checkpoint.uri,
+            "saved_at": timestamp(checkpoint._saved_at),
+            **fields,
+        }
+        self._under_way.add(checkpoint.uri)
+        checkpoint._done = self._thread.submit(lambda: self._commit(checkpoint, draft, body))
+
+    def add_copy(self, checkpoint: Checkpoint, draft: Draft, copy: str, tier: str) -> None:
+        self._thread.submit(lambda: self._add_copy(checkpoint, draft, copy, tier))
+
+    def send_witness(self, checkpoint: str, witness: dict[str, Any]) -> None:
+        def send() -> None:
+            if checkpoint in self._registered:
+                path = route("checkpoints", checkpoint, "witness")
+                self._link.reporter.send("PUT", path, **witness)
+
+        self._thread.submit(send)
+
+    def in_order(self, action: Callable[[], Any]) -> None:
+        """Do this after the commits that are under way."""
+        self._thread.submit(action)
+
+    def wait(self, timeout: float | None = None) -> bool:
+        return self._thread.drain(timeout)
+
+    def wait_for(self, uri: str) -> None:
+        """Before the trainer overwrites or removes what may still be being hashed."""
+        if uri in self._under_way:
+            self.wait()
+
+    def stop(self) -> None:
+        self._thread.stop()
+
+    def _commit(self, checkpoint: Checkpoint, draft: Draft, body: dict[str, Any]) -> None:
+        ours = draft.source != checkpoint.uri
+        try:
+            self._receipts(f"{checkpoint.id}/written", draft.finish_writing)
+            if self._ranks.is_first and not (ours or draft.on_nodes):
+                # Hashing takes a while, and a kill meanwhile should not cost this checkpoint.
+                note_intent(self._link, body, checkpoint._saved_at)
+            receipts = self._receipts(checkpoint.id, lambda: self._own_part(checkpoint, draft))
+            if self._ranks.is_first:
+                self._complete(checkpoint, draft, body, receipts)
+        except Exception as error:
+            if not ours and isinstance(error, NotFound | Changed):
+                # The trainer rotated or replaced it first. That is no fault.
+                logger.warning("%s went before it could be registered: %s", checkpoint.uri, error)
+            elif self._ranks.is_first:
+                self._report_failure(checkpoint, error)
+            if self._ranks.is_first:
+                drop_intent(self._link, checkpoint.id)
+            raise SaveFailed(f"Step {checkpoint.step} was not registered: {error}") from error
+        finally:
+            self._under_way.discard(checkpoint.uri)
+            if ours and (self._ranks.is_first or is_s3(checkpoint.uri)):
+                shutil.rmtree(draft.source, ignore_errors=True)
+
+    def _report_failure(self, checkpoint: Checkpoint, error: Exception) -> None:
+        title = f"The checkpoint of step {checkpoint.step} could not be completed: {error}"
+        logger.error("%s", title)
+        self._link.reporter.file_incident(
+            title,
+            cause="checkpoint",
+            source="guard",
+            step=checkpoint.step,
+            details={"guard": "save", "armed": False},
+        )
+
+    def _receipts(
+        self, topic: str, own_part: Callable[[], list[FileRecord] | None]
+    ) -> list[dict[str, Any]]:
+        """On rank 0, every rank's files. A failure on one rank is a failure of the whole."""
+        failure = None
+        try:
+            self._ranks.post(topic, {"files": [record.to_dict() for record in own_part() or ()]})
+        except Exception as error:
+            failure = error
+            self._ranks.post(topic, {"error": str(error)})
+        receipts = self._ranks.collect(topic, _SLOWEST_RANK_SECONDS) if self._ranks.is_first else []
+        if failure:
+            raise failure
+        files: dict[str, dict[str, Any]] = {}
+        for rank, receipt in enumerate(receipts):
+            if "error" in receipt:
+                raise SaveFailed(f"rank {rank} on {self._ranks.nodes[rank]}: {receipt['error']}")
+            for record in receipt["files"]:
+                files.setdefault(record["path"], {**record, "host": self._ranks.nodes[rank]})
+        return list(files.values())
+
+    def _own_part(self, checkpoint: Checkpoint, draft: Draft) -> list[FileRecord]:
+        if is_s3(draft.source):  # Hashing would mean a download: the verifier records the digests.
+            return []
+        if draft.on_nodes:
+            return self._hash_on_node(checkpoint.id, draft)
+        try:
+            paths = _list(draft.source)
+        except NotFound:  # This rank wrote nothing, and the writer is not done. Rank 0 looks last.
+            return []
+        # Each rank of an upload has a staging folder to itself.
+        alone = is_s3(checkpoint.uri)
+        mine = [
+            each for each in paths if alone or owner_of(each, self._ranks.size) == self._ranks.rank
+        ]
+        return self._secure(checkpoint, draft, mine)
+
+    def _hash_on_node(self, topic: str, draft: Draft) -> list[FileRecord]:
+        """A node's first rank hashes all that lies on it, once its neighbours have finished."""
+        self._ranks.meet_neighbours(topic, _SLOWEST_RANK_SECONDS)
+        if not (self._ranks.leads_node and Path(draft.source).exists()):
+            return []
+        return hash_files(draft.source)
+
+    def _secure(self, checkpoint: Checkpoint, draft: Draft, paths: list[str]) -> list[FileRecord]:
+        """Hash these files and, if they are ours, make them durable."""
+        records = hash_files(draft.source, paths, threads=2)
+        for path in paths if draft.source != checkpoint.uri else []:
+            if is_s3(checkpoint.uri):
+                _upload(Path(draft.source, path), checkpoint.uri, path)
+            else:
+                sync(Path(draft.source, path))
+        return records
+
+    def _complete(
+        self,
+        checkpoint: Checkpoint,
+        draft: Draft,
+        body: dict[str, Any],
+        files: list[dict[str, Any]],
+    ) -> None:
+        if not draft.on_nodes and not is_s3(draft.source):
+            records = [FileRecord.from_dict(each) for each in files]
+            hashed = {record.path for record in records}
+            rest = [path for path in _list(draft.source) if path not in hashed]
+            records += self._secure(checkpoint, draft, rest)
+            files = [record.to_dict() for record in sorted(records, key=lambda each: each.path)]
+        if files:
+            body = {**body, "files": files}
+        elif not is_s3(draft.source):
+            raise SaveFailed(f"{draft.source} holds no files")
+        intent = note_intent(self._link, body, checkpoint._saved_at)
+        if draft.source != checkpoint.uri:
+            _publish(checkpoint, Path(draft.source), [FileRecord.from_dict(each) for each in files])
+        register(self._link, intent)
+        self._registered.add(checkpoint.id)
+        self._after_commit()
+
+    def _add_copy(self, checkpoint: Checkpoint, draft: Draft, copy: str, tier: str) -> None:
+        def own_part() -> list[FileRecord]:
+            draft.finish_writing()
+            return self._hash_on_node(copy, draft) if draft.on_nodes else []
+
+        try:
+            files = self._receipts(copy, own_part)
+        except Exception as error:
+            logger.error("The copy at %s was not registered: %s", draft.source, error)
+            return
+        if checkpoint.id not in self._registered:
+            return
+        hosts = {each["path"]: each["host"] for each in files}
+        path = route("checkpoints", checkpoint.id, "copies")
+        self._link.reporter.send(
+            "POST", path, id=copy, uri=draft.source, tier=tier, hosts=hosts or None
+        )
+        report_shards(self._link, checkpoint.id, copy, files)
+
+
+def _list(source: str) -> list[str]:
+    return [info.path for info in checkpoint_files(open_location(source))]
+
+
+def _upload(file: Path, uri: str, path: str) -> None:
+    from trainkeep.storage.s3 import S3Location
+
+    S3Location(uri, None, None).upload(file, path)
+
+
+def _publish(checkpoint: Checkpoint, staging: Path, records: list[FileRecord]) -> None:
+    """The one step before which there is no checkpoint, and after which there is a whole one."""
+    manifest = write_manifest(staging, records, {"id": checkpoint.id, "step": checkpoint.step})
+    if is_s3(checkpoint.uri):
+        _upload(manifest, checkpoint.uri, MANIFEST_NAME)
+        return
+    for record in records:
+        if not (staging / record.path).exists():
+            raise SaveFailed(f"rank 0 cannot see {record.path}: all nodes must share the directory")
+    sync(staging)
+    staging.rename(checkpoint.uri)
+    sync(Path(checkpoint.uri).parent)

@@ -1,0 +1,202 @@
+"""Checks a checkpoint's digests where it is about to be loaded, at the pace that was asked for."""
+
+import re
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Protocol
+
+from trainkeep.api.client import route
+from trainkeep.api.errors import ResumeUndecided
+from trainkeep.api.reporter import Reporter
+from trainkeep.checkpointing.resume import Resolver, ResumePoint
+from trainkeep.distributed.launch import node_name
+from trainkeep.manifest import FileRecord, ManifestError, hash_files, read_manifest
+from trainkeep.storage import NotFound, RateLimiter, StorageError, is_s3, open_location
+
+# Ours, DCP's, the Transformers Trainer's and DeepSpeed ZeRO's.
+_RANK_IN_NAME = re.compile(r"(?:^|/)(?:rank-|__|rng_state_|\w*zero_pp_rank_)(\d+)[._][^/]*$")
+
+
+class Team(Protocol):
+    """The processes that load one checkpoint together."""
+
+    rank: int
+    size: int
+
+    @property
+    def node(self) -> str: ...
+
+    @property
+    def neighbours(self) -> list[int]: ...
+
+    def on_each(self, action: Callable[[], Any]) -> list[Any]: ...
+
+    def on_first(self, action: Callable[[], Any]) -> Any: ...
+
+
+class Alone:
+    """A team of one, for commands."""
+
+    rank, size = 0, 1
+
+    def __init__(self) -> None:
+        self.node, self.neighbours = node_name(), [0]
+
+    def on_each(self, action: Callable[[], Any]) -> list[Any]:
+        return [action()]
+
+    def on_first(self, action: Callable[[], Any]) -> Any:
+        return action()
+
+
+@dataclass
+class Inspection:
+    node: str
+    problem: str | None = None
+    found: list[FileRecord] = field(default_factory=list)  # Of a copy on the nodes' own disks.
+
+
+def owner_of(path: str, world_size: int) -> int | None:
+    """The rank that alone writes and reads this file, if its name says so."""
+    match = _RANK_IN_NAME.search(path)
+    return int(match[1]) % world_size if match else None
+
+
+def wait_for_turn(point: ResumePoint, node: str) -> None:
+    time.sleep(point.delays.get(node, 0))
+
+
+def problem_with(point: ResumePoint, team: Team, reporter: Reporter, scratch: Path) -> str | None:
+    """A collective. S3 is fetched into `scratch`, which must be the same within a node."""
+    inspections: list[Inspection] = team.on_each(lambda: _inspect(point, team, scratch))
+    problem = next(
+        (f"{each.problem} (on {each.node})" for each in inspections if each.problem), None
+    )
+    if point.hosts:
+        leaders = {each.node: each for each in reversed(inspections) if each.node in point.hosts}
+        if team.rank == 0:
+            for each in leaders.values():
+                report_copy(reporter, point.id, point.copy, each.node, each.found)
+        found = {record.path for each in leaders.values() for record in each.found}
+        absent = [each["path"] for each in point.files if each["path"] not in found]
+        if absent and not isinstance(team, Alone):
+            problem = problem or f"no node has {absent[0]}."
+    return problem
+
+
+def report_copy(
+    reporter: Reporter, checkpoint: str | None, copy: str | None, host: str, found: list[FileRecord]
+) -> None:
+    path = route("checkpoints", checkpoint, "copies", copy, "report")
+    reporter.send("POST", path, host=host, files=[record.to_dict() for record in found])
+
+
+def local_path(point: ResumePoint, scratch: Path) -> Path:
+    """Where the checkpoint can be opened, once `problem_with` has found none."""
+    if not is_s3(point.uri):
+        return Path(point.uri)
+    location = open_location(point.uri)
+    folder = _download_folder(point, scratch)
+    return folder / location.name if location.is_file else folder
+
+
+def choose_for_command(resolver: Resolver, reporter: Reporter) -> ResumePoint | None:
+    """For a trainer that checks nothing itself: check here what the registry could not."""
+    while (point := resolver.choose()) and (point.check_on_load or point.hosts):
+        problem = problem_with(point, Alone(), reporter, Path())
+        if problem is None:
+            point.delays.pop(node_name(), None)  # Already waited for.
+            break
+        resolver.reject(point, problem)
+    if point is None and resolver.was_offline:
+        # Such a trainer notes no saves in the journal, so an empty one proves nothing.
+        raise ResumeUndecided(
+            "The server does not answer, and its last answer named no checkpoint."
+        )
+    return point
+
+
+def _inspect(point: ResumePoint, team: Team, scratch: Path) -> Inspection:
+    wait_for_turn(point, team.node)
+    inspection = Inspection(team.node)
+    try:
+        for each in (point, *point.bases):
+            if each.hosts:
+                expected = _expected(each)
+                if team.rank == team.neighbours[0]:
+                    inspection.found = _hash_present(each.uri, expected)
+                found = inspection.found
+            else:
+                expected = _share_of(each, team)
+                found = _read(each, expected, team, _limiter(point, team), scratch)
+            wanted = {record.path: record for record in expected}
+            for record in found:
+                if record != wanted[record.path]:
+                    inspection.problem = f"{record.path} does not match its digest."
+    except (StorageError, ManifestError) as error:
+        inspection.problem = f"{error}."
+    return inspection
+
+
+def _expected(point: ResumePoint) -> list[FileRecord]:
+    if point.files:
+        return [FileRecord.from_dict(each) for each in point.files]
+    manifest = read_manifest(point.uri)
+    return manifest.files if manifest else []
+
+
+def _share_of(point: ResumePoint, team: Team) -> list[FileRecord]:
+    """Each node checks what it will load, so the load itself is served from its page cache."""
+    fetching = is_s3(point.uri)  # Then a node needs every file: DCP may read any shard.
+    records = _expected(point)
+    owners = {each.path: None if fetching else owner_of(each.path, team.size) for each in records}
+    common = [each for each in records if owners[each.path] is None]
+    place = team.neighbours.index(team.rank)
+    own = [each for each in records if owners[each.path] == team.rank]
+    return own + common[place :: len(team.neighbours)]
+
+
+def _limiter(point: ResumePoint, team: Team) -> RateLimiter | None:
+    rate = point.bytes_per_second
+    return RateLimiter(rate / len(team.neighbours)) if rate else None
+
+
+def _read(
+    point: ResumePoint,
+    records: list[FileRecord],
+    team: Team,
+    limiter: RateLimiter | None,
+    scratch: Path,
+) -> list[FileRecord]:
+    source: str | Path = point.uri
+    if is_s3(point.uri) and not isinstance(team, Alone):
+        paths: list[str] | None = [record.path for record in records]
+        if team.rank == team.neighbours[0] and not _expected(point):
+            paths = None  # Nobody recorded its files.
+        location = open_location(point.uri, limiter=limiter)
+        source, limiter = location.copy_to(_download_folder(point, scratch), paths), None
+    return _hash(source, records, limiter)
+
+
+def _hash(
+    source: str | Path, records: list[FileRecord], limiter: RateLimiter | None = None
+) -> list[FileRecord]:
+    found = []
+    for algorithm in {record.algorithm for record in records}:
+        paths = [record.path for record in records if record.algorithm == algorithm]
+        found += hash_files(source, paths, algorithm=algorithm, limiter=limiter)
+    return found
+
+
+def _hash_present(uri: str, records: list[FileRecord]) -> list[FileRecord]:
+    try:
+        present = {info.path for info in open_location(uri).files()}
+    except NotFound:
+        return []
+    return _hash(uri, [record for record in records if record.path in present])
+
+
+def _download_folder(point: ResumePoint, scratch: Path) -> Path:
+    return scratch / "fetched" / (point.id or "chosen")

@@ -1,0 +1,97 @@
+"""What rank 0 asks the registry after each save: known taint, retention and the interval."""
+
+import logging
+import shutil
+import time
+from pathlib import Path
+
+from trainkeep.api.background import Background
+from trainkeep.api.client import Client, route
+from trainkeep.api.run_context import Link
+from trainkeep.checkpointing.rotation import GuardedRotation
+from trainkeep.errors import TrainkeepError
+from trainkeep.manifest import MANIFEST_NAME, read_manifest
+from trainkeep.storage import is_s3, normalize_uri, open_location
+
+logger = logging.getLogger("trainkeep")
+
+_LAST_VERIFICATION_SECONDS = 10.0
+
+
+class Upkeep:
+    """None of it is urgent: what fails is tried again after the next save."""
+
+    def __init__(self, link: Link, directory: str, *, rotate: bool, ask_interval: bool) -> None:
+        self._link = link
+        self._directory = directory
+        self._rotate = rotate
+        self._ask_interval = ask_interval
+        self._thread = Background("trainkeep-upkeep")
+        self._is_requested = False
+        self._stop_by = float("inf")
+        self.advised_seconds: float | None = None
+        self.rotation: GuardedRotation | None = None
+
+    def request(self) -> None:
+        if self._link.client and not self._is_requested:
+            client, self._is_requested = self._link.client, True
+            self._thread.submit(lambda: self._do_round(client))
+
+    def discard(self, leftovers: list[Path]) -> None:
+        for path in leftovers:
+            self._thread.submit(lambda path=path: shutil.rmtree(path, ignore_errors=True))  # type: ignore[misc]
+
+    def stop(self, timeout: float) -> None:
+        self._stop_by = time.monotonic() + min(timeout, _LAST_VERIFICATION_SECONDS)
+        self._thread.drain(timeout)
+        self._thread.stop()
+
+    def _do_round(self, client: Client) -> None:
+        run, self._is_requested = self._link.run, False
+        if not self._link.reporter.flush(client.timeout):
+            # The registry's view is out of date.
+            if self.rotation:
+                self.rotation.settle_offline()
+            return
+        try:
+            if self._ask_interval:
+                self.advised_seconds = client.get(route("runs", run, "interval"))["advised_seconds"]
+            self._link.journal.learn(client.get("checkpoints/", run=run)["results"])
+            if self._rotate:
+                for surplus in client.get(route("runs", run, "retention"))["delete"]:
+                    self._remove(surplus["id"], normalize_uri(surplus["uri"]))
+            self._follow_rotation(client)
+        except (TrainkeepError, OSError) as error:
+            logger.warning(
+                "Could not sync with the registry; trying again after the next save: %s", error
+            )
+            if self.rotation:
+                self.rotation.settle_offline()
+
+    def _follow_rotation(self, client: Client) -> None:
+        """An old checkpoint can go as soon as the new one is verified, so wait for that."""
+        pause = 0.2
+        while self.rotation and self.rotation.settle(client):
+            until = time.monotonic() + pause
+            while time.monotonic() < until:
+                if self._is_requested or time.monotonic() > self._stop_by:
+                    return
+                time.sleep(0.1)
+            pause = min(pause * 1.5, 60)
+
+    def _remove(self, checkpoint: str, uri: str) -> None:
+        """Only what this client wrote, in this job's directory, and only its listed files."""
+        if uri.rpartition("/")[0] != self._directory or not (is_s3(uri) or Path(uri).exists()):
+            return
+        manifest = read_manifest(uri)
+        if manifest is None or manifest.metadata.get("id") != checkpoint:
+            return
+        self._link.reporter.rotated(uri)
+        # Until the registry knows, it may still offer this checkpoint; the spool sees to that.
+        self._link.reporter.flush(30.0)
+        try:
+            open_location(uri).delete([*(record.path for record in manifest.files), MANIFEST_NAME])
+        except (TrainkeepError, OSError):
+            # If the files are still whole, the registry must not go on calling them deleted.
+            self._link.reporter.send("POST", route("checkpoints", checkpoint, "verify"))
+            raise

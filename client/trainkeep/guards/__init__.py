@@ -1,0 +1,1 @@
+"""Watching the training: numerics, replicas, data and step times."""

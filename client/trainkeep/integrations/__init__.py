@@ -1,0 +1,1 @@
+"""Callbacks for training frameworks. Each drives a `trainkeep.training.job.Job`."""

@@ -1,0 +1,1 @@
+"""`trainkeep run`: wrapping a trainer that does not use the library."""

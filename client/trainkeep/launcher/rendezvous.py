@@ -1,0 +1,63 @@
+"""Lets one `trainkeep run` on each node share the first one's attempt and resume point.
+
+They meet in the checkpoint directory. Each asks under a name that is new, so an answer that an
+earlier start left behind can never be taken for this one's.
+"""
+
+import time
+import uuid
+from pathlib import Path
+from typing import Any
+
+from trainkeep.api.disk import read_record, write_record
+from trainkeep.api.errors import ResumeUndecided
+
+_POLL_SECONDS = 0.1
+# A request that is not renewed belongs to a dead process.
+_RENEW_SECONDS = 0.25
+
+
+def ask_leader(home: Path, index: int, node: str, timeout: float) -> dict[str, Any]:
+    """Announce this node, and return the leader's answer."""
+    name = uuid.uuid4().hex
+    request, answer = home / "joining" / f"{name}.ask", home / "joining" / f"{name}.answer"
+    deadline, beat = time.monotonic() + timeout, 0
+    try:
+        while time.monotonic() < deadline:
+            write_record(request, {"index": index, "node": node, "beat": (beat := beat + 1)})
+            # Listing the directory gets past an NFS client's memory of the file's absence.
+            if answer in answer.parent.iterdir() and (facts := read_record(answer)):
+                return facts
+            time.sleep(_RENEW_SECONDS)
+    finally:
+        request.unlink(missing_ok=True)
+        answer.unlink(missing_ok=True)
+    raise ResumeUndecided(_lonely(home, "The first node's `trainkeep run` did not answer"))
+
+
+def await_followers(home: Path, count: int, timeout: float) -> dict[Path, str]:
+    """Wait until `count` others are there. Returns each one's request and node."""
+    first_seen: dict[Path, int] = {}
+    alive: dict[int, tuple[Path, str]] = {}
+    deadline = time.monotonic() + timeout
+    while len(alive) < count:
+        if time.monotonic() > deadline:
+            raise ResumeUndecided(_lonely(home, f"Only {len(alive)} of {count} other nodes came"))
+        for path in (home / "joining").glob("[!.]*.ask"):
+            request = read_record(path)
+            if request and first_seen.setdefault(path, request["beat"]) != request["beat"]:
+                alive[request["index"]] = (path, request["node"])
+        time.sleep(_POLL_SECONDS)
+    requests = dict(alive[index] for index in sorted(alive))
+    for stale in first_seen.keys() - requests.keys():
+        stale.unlink(missing_ok=True)
+    return requests
+
+
+def answer_followers(requests: dict[Path, str], facts: dict[str, Any]) -> None:
+    for request in requests:
+        write_record(request.with_suffix(".answer"), facts)
+
+
+def _lonely(home: Path, what: str) -> str:
+    return f"{what}. All nodes must see {home}; see --checkpoint-dir."
