@@ -177,7 +177,7 @@ def test_the_advised_interval_is_followed(run, monkeypatch):
     monkeypatch.setattr(Client, "get", advise)
     parts = make_parts()
     with parts.start(run.directory, save_every="advised") as session:
-        run.server.wait_until(lambda: session._job.upkeep.advised_seconds)
+        run.server.wait_until(lambda: session._job.post_save.advised_seconds)
         take_steps(session, parts, 12)
 
     assert [each["step"] for each in run.checkpoints()] == [11]

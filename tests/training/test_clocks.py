@@ -15,7 +15,7 @@ import trainkeep
 from tests.training.loop import make_parts, spike_at, take_steps, train
 from trainkeep.api import clock
 from trainkeep.api.client import Client
-from trainkeep.api.offline_index import Journal
+from trainkeep.api.offline_index import OfflineIndex
 from trainkeep.api.spool import Spool
 from trainkeep.cli import main
 
@@ -149,11 +149,11 @@ def test_offline_a_trip_taints_nothing_that_a_faster_clock_saved_before(run):
 
 
 def test_the_journal_orders_saves_by_step(tmp_path):
-    journal = Journal(tmp_path)
+    offline_index = OfflineIndex(tmp_path)
     for step, saved_at in ((10, 900.0), (30, 100.0), (20, 500.0)):
-        journal.saved({"id": str(step), "step": step, "uri": f"/{step}"}, saved_at)
+        offline_index.saved({"id": str(step), "step": step, "uri": f"/{step}"}, saved_at)
 
-    assert [entry["step"] for entry in journal.read()["lineage"]] == [30, 20, 10]
+    assert [entry["step"] for entry in offline_index.read()["lineage"]] == [30, 20, 10]
 
 
 def test_a_scan_corrects_the_storages_clock_and_registers_each_save_once(run, monkeypatch):

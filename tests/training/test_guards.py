@@ -37,9 +37,9 @@ def test_the_limits(baseline, loss, norm, guard):
     judge = Judge(trainkeep.Guards())
     judge.recall(baseline)
 
-    trip = judge.judge(50, {0: loss}, norm)
+    violation = judge.judge(50, {0: loss}, norm)
 
-    assert (trip and trip.guard) == guard
+    assert (violation and violation.guard) == guard
 
 
 def test_twenty_healthy_runs_trip_nothing(tmp_path, capsys):

@@ -62,7 +62,7 @@ def test_a_server_that_never_answers_holds_up_no_step(run, monkeypatch):
     parts = make_parts()
     with socket.create_server(("127.0.0.1", 0)) as silent:
         session = parts.start(run.directory, save_every=5, heartbeat_seconds=0.01)
-        client = session._job.link.client
+        client = session._job.context.client
         client.url, client.timeout = f"http://127.0.0.1:{silent.getsockname()[1]}", 10_000
 
         take_steps(session, parts, 20)

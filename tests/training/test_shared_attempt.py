@@ -7,7 +7,7 @@ import pytest
 from tests.training.loop import train
 from trainkeep.api.run_name import RunName
 from trainkeep.cli import run as run_command
-from trainkeep.launcher.command_line import open_link
+from trainkeep.launcher.command_line import open_context
 from trainkeep.launcher.wrapper_start import plan_start
 from trainkeep.training import handover
 
@@ -19,10 +19,10 @@ def test_the_attempt_names_only_the_checkpoint_that_was_loaded(run, monkeypatch,
     parser = argparse.ArgumentParser()
     run_command.configure(parser)
     args = parser.parse_args(["--checkpoint-dir", str(run.directory)])
-    link = open_link(run.name, args)
-    attempt = plan_start(link, RunName(run.name), args)["environment"]["TRAINKEEP_ATTEMPT"]
+    context = open_context(run.name, args)
+    attempt = plan_start(context, RunName(run.name), args)["environment"]["TRAINKEEP_ATTEMPT"]
     monkeypatch.setenv("TRAINKEEP_ATTEMPT", attempt)
-    monkeypatch.setenv(handover.VARIABLE, str(handover.Handover.of(link.home, attempt).path))
+    monkeypatch.setenv(handover.VARIABLE, str(handover.Handover.of(context.home, attempt).path))
 
     train(run.directory, 6, resume=resume)
 

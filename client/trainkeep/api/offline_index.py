@@ -15,7 +15,7 @@ _REMEMBERED_CHECKPOINTS = 20
 _REMEMBERED_FIELDS = ("id", "step", "uri", "metadata", "files", "base")
 
 
-class Journal:
+class OfflineIndex:
     """The registry's last answer, the checkpoints saved since, and which of them are suspect."""
 
     def __init__(self, directory: Path) -> None:

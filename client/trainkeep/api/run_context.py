@@ -1,4 +1,4 @@
-"""One run's ties to the server and to the client's own files."""
+"""What a run needs on the client: its name, its server, its spool and its offline index."""
 
 import logging
 import os
@@ -6,7 +6,7 @@ import urllib.parse
 from pathlib import Path
 
 from trainkeep.api.client import Client
-from trainkeep.api.offline_index import Journal
+from trainkeep.api.offline_index import OfflineIndex
 from trainkeep.api.reporter import Reporter
 from trainkeep.api.spool import Spool
 from trainkeep.errors import TrainkeepError
@@ -17,20 +17,20 @@ logger = logging.getLogger("trainkeep")
 PRIVATE_DIRECTORY = ".trainkeep"
 
 
-class Link:
+class RunContext:
     """`client` is None for a job that runs with no server at all."""
 
     def __init__(self, run: str, client: Client | None, home: Path) -> None:
         self.run = run
         self.client = client
         self.home = home
-        self.journal = Journal(home)
+        self.offline_index = OfflineIndex(home)
         self.spool = Spool(home)
         self.reporter = Reporter(client, self.spool, run)
 
 
 def home_of(run: str, directory: str | None, spool_dir: str | os.PathLike[str] | None) -> Path:
-    """Where the client keeps a run's spool and journal: by default beside its checkpoints."""
+    """Where the client keeps a run's spool and offline index: by default beside its checkpoints."""
     chosen = spool_dir or os.environ.get("TRAINKEEP_SPOOL_DIR")
     beside = directory if directory and not is_s3(directory) else Path.cwd()
     root = Path(chosen) if chosen else Path(beside, PRIVATE_DIRECTORY)

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from trainkeep.api.client import RequestRefused, ServerUnavailable, route
 from trainkeep.api.errors import StartRefused
-from trainkeep.api.run_context import Link
+from trainkeep.api.run_context import RunContext
 from trainkeep.api.run_name import RunName
 
 _REQUEST_SECONDS = 10.0
@@ -15,7 +15,7 @@ class StartCheck:
 
     def __init__(
         self,
-        link: Link,
+        context: RunContext,
         name: RunName,
         nodes: Sequence[str],
         *,
@@ -23,7 +23,7 @@ class StartCheck:
         directory: str | None,
         saves_there: bool,
     ) -> None:
-        self._link = link
+        self._context = context
         self._has_passed = False
         self._question = {
             "nodes": list(nodes),
@@ -36,13 +36,13 @@ class StartCheck:
 
     def run(self) -> None:
         """Raises StartRefused. A server that cannot be asked refuses nothing."""
-        if self._has_passed or self._link.client is None:
+        if self._has_passed or self._context.client is None:
             return
-        client = self._link.client.with_timeout(_REQUEST_SECONDS)
+        client = self._context.client.with_timeout(_REQUEST_SECONDS)
         try:
             # The last attempt may have left the report that puts one of these nodes in quarantine.
-            self._link.spool.deliver(client)
-            answer = client.post(route("runs", self._link.run, "start-check"), self._question)
+            self._context.spool.deliver(client)
+            answer = client.post(route("runs", self._context.run, "start-check"), self._question)
         except (ServerUnavailable, RequestRefused):
             return
         if refusals := answer.get("refusals"):

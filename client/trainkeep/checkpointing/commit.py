@@ -13,9 +13,14 @@ from trainkeep.api.background import Background
 from trainkeep.api.client import route, timestamp
 from trainkeep.api.disk import sync
 from trainkeep.api.errors import SaveFailed
-from trainkeep.api.run_context import Link
+from trainkeep.api.run_context import RunContext
 from trainkeep.checkpointing.loading import owner_of
-from trainkeep.checkpointing.pending_saves import drop_intent, note_intent, register, report_shards
+from trainkeep.checkpointing.pending_saves import (
+    drop_pending_save,
+    note_pending_save,
+    register,
+    report_shards,
+)
 from trainkeep.distributed.ranks import Ranks
 from trainkeep.manifest import (
     MANIFEST_NAME,
@@ -59,8 +64,8 @@ class Draft:
 class Committer:
     """Each rank hashes its own files; rank 0 waits for all of them, then registers the whole."""
 
-    def __init__(self, link: Link, ranks: Ranks, after_commit: Callable[[], None]) -> None:
-        self._link = link
+    def __init__(self, context: RunContext, ranks: Ranks, after_commit: Callable[[], None]) -> None:
+        self._context = context
         self._ranks = ranks
         self._after_commit = after_commit
         self._thread = Background("trainkeep-commit")
@@ -71,8 +76,8 @@ class Committer:
         """`fields` join the registration."""
         body = {
             "id": checkpoint.id,
-            "run": self._link.run,
-            "attempt": self._link.reporter.attempt,
+            "run": self._context.run,
+            "attempt": self._context.reporter.attempt,
             "step": checkpoint.step,
             "uri": checkpoint.uri,
             "saved_at": timestamp(checkpoint._saved_at),
@@ -88,7 +93,7 @@ class Committer:
         def send() -> None:
             if checkpoint in self._registered:
                 path = route("checkpoints", checkpoint, "witness")
-                self._link.reporter.send("PUT", path, **witness)
+                self._context.reporter.send("PUT", path, **witness)
 
         self._thread.submit(send)
 
@@ -113,7 +118,7 @@ class Committer:
             self._receipts(f"{checkpoint.id}/written", draft.finish_writing)
             if self._ranks.is_first and not (ours or draft.on_nodes):
                 # Hashing takes a while, and a kill meanwhile should not cost this checkpoint.
-                note_intent(self._link, body, checkpoint._saved_at)
+                note_pending_save(self._context, body, checkpoint._saved_at)
             receipts = self._receipts(checkpoint.id, lambda: self._own_part(checkpoint, draft))
             if self._ranks.is_first:
                 self._complete(checkpoint, draft, body, receipts)
@@ -124,7 +129,7 @@ class Committer:
             elif self._ranks.is_first:
                 self._report_failure(checkpoint, error)
             if self._ranks.is_first:
-                drop_intent(self._link, checkpoint.id)
+                drop_pending_save(self._context, checkpoint.id)
             raise SaveFailed(f"Step {checkpoint.step} was not registered: {error}") from error
         finally:
             self._under_way.discard(checkpoint.uri)
@@ -134,7 +139,7 @@ class Committer:
     def _report_failure(self, checkpoint: Checkpoint, error: Exception) -> None:
         title = f"The checkpoint of step {checkpoint.step} could not be completed: {error}"
         logger.error("%s", title)
-        self._link.reporter.file_incident(
+        self._context.reporter.file_incident(
             title,
             cause="checkpoint",
             source="guard",
@@ -213,10 +218,10 @@ class Committer:
             body = {**body, "files": files}
         elif not is_s3(draft.source):
             raise SaveFailed(f"{draft.source} holds no files")
-        intent = note_intent(self._link, body, checkpoint._saved_at)
+        pending = note_pending_save(self._context, body, checkpoint._saved_at)
         if draft.source != checkpoint.uri:
             _publish(checkpoint, Path(draft.source), [FileRecord.from_dict(each) for each in files])
-        register(self._link, intent)
+        register(self._context, pending)
         self._registered.add(checkpoint.id)
         self._after_commit()
 
@@ -234,10 +239,10 @@ class Committer:
             return
         hosts = {each["path"]: each["host"] for each in files}
         path = route("checkpoints", checkpoint.id, "copies")
-        self._link.reporter.send(
+        self._context.reporter.send(
             "POST", path, id=copy, uri=draft.source, tier=tier, hosts=hosts or None
         )
-        report_shards(self._link, checkpoint.id, copy, files)
+        report_shards(self._context, checkpoint.id, copy, files)
 
 
 def _list(source: str) -> list[str]:

@@ -3,16 +3,16 @@
 import os
 from pathlib import Path, PurePosixPath
 
-from trainkeep.api.run_context import PRIVATE_DIRECTORY, Link
+from trainkeep.api.run_context import PRIVATE_DIRECTORY, RunContext
 from trainkeep.manifest import MANIFEST_NAME
 from trainkeep.storage import NotFound, is_s3, open_location
 
 _WHOLE = f"step-*/{MANIFEST_NAME}"
 
 
-def staging(directory: str, link: Link) -> Path:
+def staging(directory: str, context: RunContext) -> Path:
     """On the checkpoints' own file system, or the final rename would not be atomic."""
-    return Path(directory, PRIVATE_DIRECTORY, link.home.name, "staging")
+    return Path(directory, PRIVATE_DIRECTORY, context.home.name, "staging")
 
 
 def free_uri(directory: str, step: int, checkpoint: str) -> str:

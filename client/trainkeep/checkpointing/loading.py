@@ -111,7 +111,7 @@ def choose_for_command(resolver: Resolver, reporter: Reporter) -> ResumePoint | 
             break
         resolver.reject(point, problem)
     if point is None and resolver.was_offline:
-        # Such a trainer notes no saves in the journal, so an empty one proves nothing.
+        # Such a trainer notes no saves in the offline index, so an empty one proves nothing.
         raise ResumeUndecided(
             "The server does not answer, and its last answer named no checkpoint."
         )

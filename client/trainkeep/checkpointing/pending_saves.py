@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from trainkeep.api.disk import read_record, write_record
-from trainkeep.api.run_context import Link
+from trainkeep.api.run_context import RunContext
 from trainkeep.checkpointing.loading import report_copy
 from trainkeep.errors import TrainkeepError
 from trainkeep.manifest import FileRecord, read_manifest
@@ -15,48 +15,52 @@ from trainkeep.storage import is_s3
 logger = logging.getLogger("trainkeep")
 
 
-def note_intent(link: Link, registration: dict[str, Any], saved_at: float) -> dict[str, Any]:
-    intent = {"body": registration, "saved_at": saved_at, "clock": link.reporter.clock_note()}
+def note_pending_save(
+    context: RunContext, registration: dict[str, Any], saved_at: float
+) -> dict[str, Any]:
+    pending = {"body": registration, "saved_at": saved_at, "clock": context.reporter.clock_note()}
     try:
-        write_record(_path(link, registration["id"]), intent)
+        write_record(_path(context, registration["id"]), pending)
     except OSError as error:
-        logger.warning("Cannot write in %s: %s", link.home, error)
-    return intent
+        logger.warning("Cannot write in %s: %s", context.home, error)
+    return pending
 
 
-def drop_intent(link: Link, checkpoint: str) -> None:
-    _path(link, checkpoint).unlink(missing_ok=True)
+def drop_pending_save(context: RunContext, checkpoint: str) -> None:
+    _path(context, checkpoint).unlink(missing_ok=True)
 
 
-def register(link: Link, intent: dict[str, Any]) -> None:
-    registration = intent["body"]
-    link.reporter.send("POST", "checkpoints/", clock=intent.get("clock") or {}, **registration)
+def register(context: RunContext, pending: dict[str, Any]) -> None:
+    registration = pending["body"]
+    context.reporter.send("POST", "checkpoints/", clock=pending.get("clock") or {}, **registration)
     # A checkpoint's first copy has its id.
-    report_shards(link, registration["id"], registration["id"], registration.get("files", []))
-    link.journal.saved(registration, intent["saved_at"])
-    drop_intent(link, registration["id"])
+    report_shards(context, registration["id"], registration["id"], registration.get("files", []))
+    context.offline_index.saved(registration, pending["saved_at"])
+    drop_pending_save(context, registration["id"])
 
 
-def report_shards(link: Link, checkpoint: str, copy: str, files: list[dict[str, Any]]) -> None:
+def report_shards(
+    context: RunContext, checkpoint: str, copy: str, files: list[dict[str, Any]]
+) -> None:
     """No worker can read a node's own disk, so what each host found there is the verification."""
     by_host = defaultdict(list)
     for each in files:
         if "host" in each:
             by_host[each["host"]].append(FileRecord.from_dict(each))
     for host, found in by_host.items():
-        report_copy(link.reporter, checkpoint, copy, host, found)
+        report_copy(context.reporter, checkpoint, copy, host, found)
 
 
-def recover(link: Link, *, is_new_start: bool = False) -> None:
+def recover(context: RunContext, *, is_new_start: bool = False) -> None:
     """Register what a killed trainer completed and had no time to report.
 
     Only a new start forgets the rest: to a bystander, a save under way looks the same.
     """
-    for path in sorted((link.home / "intents").glob("[!.]*.json")):
+    for path in sorted((context.home / "intents").glob("[!.]*.json")):
         try:
-            intent = read_record(path)
-            if intent and _exists(intent["body"]["uri"]):
-                register(link, intent)
+            pending = read_record(path)
+            if pending and _exists(pending["body"]["uri"]):
+                register(context, pending)
             elif is_new_start:
                 path.unlink(missing_ok=True)
         except TrainkeepError as error:
@@ -67,5 +71,5 @@ def _exists(uri: str) -> bool:
     return read_manifest(uri) is not None if is_s3(uri) else Path(uri).exists()
 
 
-def _path(link: Link, checkpoint: str) -> Path:
-    return link.home / "intents" / f"{checkpoint}.json"
+def _path(context: RunContext, checkpoint: str) -> Path:
+    return context.home / "intents" / f"{checkpoint}.json"

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from trainkeep.api.background import Background
 from trainkeep.api.client import Client, route
-from trainkeep.api.run_context import Link
+from trainkeep.api.run_context import RunContext
 from trainkeep.checkpointing.rotation import GuardedRotation
 from trainkeep.errors import TrainkeepError
 from trainkeep.manifest import MANIFEST_NAME, read_manifest
@@ -18,23 +18,25 @@ logger = logging.getLogger("trainkeep")
 _LAST_VERIFICATION_SECONDS = 10.0
 
 
-class Upkeep:
+class PostSaveSync:
     """None of it is urgent: what fails is tried again after the next save."""
 
-    def __init__(self, link: Link, directory: str, *, rotate: bool, ask_interval: bool) -> None:
-        self._link = link
+    def __init__(
+        self, context: RunContext, directory: str, *, rotate: bool, ask_interval: bool
+    ) -> None:
+        self._context = context
         self._directory = directory
         self._rotate = rotate
         self._ask_interval = ask_interval
-        self._thread = Background("trainkeep-upkeep")
+        self._thread = Background("trainkeep-sync")
         self._is_requested = False
         self._stop_by = float("inf")
         self.advised_seconds: float | None = None
         self.rotation: GuardedRotation | None = None
 
     def request(self) -> None:
-        if self._link.client and not self._is_requested:
-            client, self._is_requested = self._link.client, True
+        if self._context.client and not self._is_requested:
+            client, self._is_requested = self._context.client, True
             self._thread.submit(lambda: self._do_round(client))
 
     def discard(self, leftovers: list[Path]) -> None:
@@ -47,8 +49,8 @@ class Upkeep:
         self._thread.stop()
 
     def _do_round(self, client: Client) -> None:
-        run, self._is_requested = self._link.run, False
-        if not self._link.reporter.flush(client.timeout):
+        run, self._is_requested = self._context.run, False
+        if not self._context.reporter.flush(client.timeout):
             # The registry's view is out of date.
             if self.rotation:
                 self.rotation.settle_offline()
@@ -56,7 +58,7 @@ class Upkeep:
         try:
             if self._ask_interval:
                 self.advised_seconds = client.get(route("runs", run, "interval"))["advised_seconds"]
-            self._link.journal.learn(client.get("checkpoints/", run=run)["results"])
+            self._context.offline_index.learn(client.get("checkpoints/", run=run)["results"])
             if self._rotate:
                 for surplus in client.get(route("runs", run, "retention"))["delete"]:
                     self._remove(surplus["id"], normalize_uri(surplus["uri"]))
@@ -86,12 +88,12 @@ class Upkeep:
         manifest = read_manifest(uri)
         if manifest is None or manifest.metadata.get("id") != checkpoint:
             return
-        self._link.reporter.rotated(uri)
+        self._context.reporter.rotated(uri)
         # Until the registry knows, it may still offer this checkpoint; the spool sees to that.
-        self._link.reporter.flush(30.0)
+        self._context.reporter.flush(30.0)
         try:
             open_location(uri).delete([*(record.path for record in manifest.files), MANIFEST_NAME])
         except (TrainkeepError, OSError):
             # If the files are still whole, the registry must not go on calling them deleted.
-            self._link.reporter.send("POST", route("checkpoints", checkpoint, "verify"))
+            self._context.reporter.send("POST", route("checkpoints", checkpoint, "verify"))
             raise

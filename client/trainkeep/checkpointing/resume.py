@@ -10,7 +10,7 @@ from typing import Any
 from trainkeep.api.client import Client, RequestRefused, ServerUnavailable, route
 from trainkeep.api.errors import NoSafeCheckpoint, ResumeUndecided
 from trainkeep.api.offline_index import doubt_about
-from trainkeep.api.run_context import Link
+from trainkeep.api.run_context import RunContext
 from trainkeep.errors import TrainkeepError
 from trainkeep.manifest import FileRecord, read_manifest
 from trainkeep.storage import normalize_uri
@@ -56,14 +56,14 @@ class Resolver:
 
     def __init__(
         self,
-        link: Link,
+        context: RunContext,
         nodes: Sequence[str],
         *,
         wait: float,
         offline: bool = False,
         verify_locally: bool = True,
     ) -> None:
-        self._link = link
+        self._context = context
         self._nodes = list(nodes)
         self._wait = wait
         self._offline = offline
@@ -73,20 +73,20 @@ class Resolver:
         self.was_offline = False
 
     def choose(self) -> ResumePoint | None:
-        client = self._link.client
+        client = self._context.client
         if client is None:
-            if self._link.journal.read()["heard_at"] and not self._offline:
+            if self._context.offline_index.read()["heard_at"] and not self._offline:
                 raise ResumeUndecided(
-                    f"Run {self._link.run} has used a registry, and TRAINKEEP_URL is not set. "
+                    f"Run {self._context.run} has used a registry, and TRAINKEEP_URL is not set. "
                     "Set it, or allow an offline resume."
                 )
-            return self._from_journal()
+            return self._from_offline_index()
         try:
             return self._from_registry(client)
         except ServerUnavailable as error:
-            if self._offline and self._link.journal.read()["heard_at"]:
+            if self._offline and self._context.offline_index.read()["heard_at"]:
                 logger.warning("%s", error)
-                return self._from_journal()
+                return self._from_offline_index()
             raise ResumeUndecided(f"Cannot learn where to resume. {error}") from error
         except RequestRefused as error:
             raise ResumeUndecided(f"Cannot learn where to resume. {error}") from error
@@ -97,16 +97,16 @@ class Resolver:
         self._damaged[point.id, point.uri] = problem
         if not point.hosts:  # The nodes' reports speak for those.
             for each in (point, *point.bases):
-                self._link.reporter.send("POST", route("checkpoints", each.id, "verify"))
+                self._context.reporter.send("POST", route("checkpoints", each.id, "verify"))
 
     def identify(self, uri: str) -> ResumePoint:
         """A checkpoint that the user chose, with what is known of it."""
         uri = normalize_uri(uri)
-        known = {entry["id"]: entry for entry in self._link.journal.read()["lineage"]}
+        known = {entry["id"]: entry for entry in self._context.offline_index.read()["lineage"]}
         record = next((entry for entry in known.values() if entry["uri"] == uri), None)
-        if client := self._link.client:
+        if client := self._context.client:
             try:
-                self._link.spool.deliver(client)
+                self._context.spool.deliver(client)
                 record = self._look_up(client, uri)
                 base = record and record["base"]
                 while base:
@@ -125,31 +125,31 @@ class Resolver:
 
     def is_still_at(self, origin: str) -> bool:
         """Whether it is certain that the job which was told to begin there has saved nothing."""
-        told = self._link.journal.read().get("told")
+        told = self._context.offline_index.read().get("told")
         if not told or told["origin"] != origin:
             return False
-        # A journal that the nodes do not share knows only of its own node's saves.
+        # An offline index that the nodes do not share knows only its own node's saves.
         registered = self._latest_registered()
         return registered is not None and registered <= set(told.get("registered", ()))
 
     def note_told(self, origin: str) -> None:
-        known = {entry["id"] for entry in self._link.journal.read()["lineage"]}
-        self._link.journal.told(origin, self._latest_registered() or known)
+        known = {entry["id"] for entry in self._context.offline_index.read()["lineage"]}
+        self._context.offline_index.told(origin, self._latest_registered() or known)
 
     def _latest_registered(self) -> set[str] | None:
         """The ids of the run's latest checkpoints. None if the registry does not say."""
-        if self._link.client is None:
+        if self._context.client is None:
             return set()
-        client = self._link.client.with_timeout(_SHORTEST_REQUEST_SECONDS)
+        client = self._context.client.with_timeout(_SHORTEST_REQUEST_SECONDS)
         try:
-            self._link.spool.deliver(client)
-            latest = client.get("checkpoints/", run=self._link.run)["results"]
+            self._context.spool.deliver(client)
+            latest = client.get("checkpoints/", run=self._context.run)["results"]
         except TrainkeepError:
             return None
         return {each["id"] for each in latest}
 
     def _look_up(self, client: Client, uri: str) -> dict[str, Any] | None:
-        for record in client.results("checkpoints/", run=self._link.run):
+        for record in client.results("checkpoints/", run=self._context.run):
             if normalize_uri(record["uri"]) == uri and record["status"] != "deleted":
                 return client.get(route("checkpoints", record["id"]))
         manifest = read_manifest(uri)  # Another run's checkpoint, or a copy.
@@ -159,8 +159,8 @@ class Resolver:
 
     def _from_registry(self, client: Client) -> ResumePoint | None:
         answer = self._settled_answer(client)
-        self._link.journal.answered(answer["outcome"])
-        self._link.journal.learn(
+        self._context.offline_index.answered(answer["outcome"])
+        self._context.offline_index.learn(
             {**each, "tainted": each["reason"] == "tainted", "status": each["reason"]}
             | {"drill": "failed" if each["reason"] == "drill_failed" else None}
             for each in answer["skipped"]
@@ -169,7 +169,7 @@ class Resolver:
         point = self._pending_but_sound(client, answer) or self._offered(client, answer)
         if point is None and answer["outcome"] != "empty":
             refusal = NoSafeCheckpoint if answer["outcome"] == "unsafe" else ResumeUndecided
-            raise refusal(_none_usable(self._link.run, answer["skipped"]))
+            raise refusal(_none_usable(self._context.run, answer["skipped"]))
         if point:
             restore = answer.get("restore") or {}
             point.bytes_per_second = restore.get("bytes_per_second")
@@ -193,8 +193,8 @@ class Resolver:
             pause = min(pause * 1.5, 2.0)
 
     def _ask(self, client: Client) -> dict[str, Any]:
-        self._link.spool.deliver(client)
-        path = route("runs", self._link.run, "resume")
+        self._context.spool.deliver(client)
+        path = route("runs", self._context.run, "resume")
         answer = client.post(path, {"nodes": self._nodes}) if self._nodes else client.get(path)
         if not isinstance(answer, dict) or not {"outcome", "checkpoint"} <= answer.keys():
             raise ServerUnavailable(f"{client.url} gave an answer that is not trainkeep's.")
@@ -242,8 +242,8 @@ class Resolver:
                 return ResumePoint.of(record)
         return None
 
-    def _from_journal(self) -> ResumePoint | None:
-        notes, self.was_offline = self._link.journal.read(), True
+    def _from_offline_index(self) -> ResumePoint | None:
+        notes, self.was_offline = self._context.offline_index.read(), True
         if notes["heard_at"]:
             logger.warning(
                 "Choosing without the registry, from what it said %s ago. "
@@ -262,7 +262,7 @@ class Resolver:
             skipped.append({"step": entry["step"], "reason": reason})
         if skipped or notes["outcome"] != "empty":
             refusal = ResumeUndecided if notes["heard_at"] else NoSafeCheckpoint
-            raise refusal(_none_usable(self._link.run, skipped))
+            raise refusal(_none_usable(self._context.run, skipped))
         return None
 
     def _flaw_in(self, record: dict[str, Any]) -> str | None:

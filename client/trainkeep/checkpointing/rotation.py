@@ -8,7 +8,7 @@ from typing import Any
 
 from trainkeep.api.client import Client, route
 from trainkeep.api.disk import UnreadableRecord, read_record, write_record
-from trainkeep.api.run_context import Link
+from trainkeep.api.run_context import RunContext
 from trainkeep.storage import normalize_uri
 
 logger = logging.getLogger("trainkeep")
@@ -30,9 +30,11 @@ class GuardedRotation:
     The list is kept on disk, so that the next attempt removes what this one had to spare.
     """
 
-    def __init__(self, link: Link, remove: Callable[[str], None], *, last_safe: int) -> None:
-        self._link, self._remove, self._last_safe = link, remove, last_safe
-        self._path = link.home / "rotation.json"
+    def __init__(
+        self, context: RunContext, remove: Callable[[str], None], *, last_safe: int
+    ) -> None:
+        self._context, self._remove, self._last_safe = context, remove, last_safe
+        self._path = context.home / "rotation.json"
         self._lock = threading.Lock()
         notes: dict[str, Any] = {}
         with suppress(UnreadableRecord):
@@ -57,7 +59,7 @@ class GuardedRotation:
         asked_about = list(self._unwanted)
         if not asked_about:
             return False
-        spared = spared_by_registry(client, self._link.run, self._last_safe)
+        spared = spared_by_registry(client, self._context.run, self._last_safe)
         reasons = {normalize_uri(each["uri"]): each["reason"] for each in spared}
         for uri in reasons.keys() & set(asked_about) - self._spared.keys():
             logger.info("Rotation spares %s for now: %s.", uri, reasons[uri])
@@ -73,7 +75,7 @@ class GuardedRotation:
     def _remove_all(self, uris: list[str]) -> None:
         with self._lock:
             for uri in [each for each in uris if each in self._unwanted]:
-                self._link.reporter.rotated(uri)
+                self._context.reporter.rotated(uri)
                 with suppress(FileNotFoundError):
                     self._remove(uri)
                 self._unwanted.remove(uri)

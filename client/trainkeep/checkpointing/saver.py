@@ -5,10 +5,10 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
-from trainkeep.api.run_context import Link
+from trainkeep.api.run_context import RunContext
 from trainkeep.checkpointing import layout
 from trainkeep.checkpointing.commit import Checkpoint, Committer, Draft
-from trainkeep.checkpointing.post_save_sync import Upkeep
+from trainkeep.checkpointing.post_save_sync import PostSaveSync
 from trainkeep.checkpointing.rotation import GuardedRotation
 from trainkeep.distributed.ranks import Ranks
 from trainkeep.storage import is_s3, normalize_uri
@@ -19,17 +19,22 @@ class Saver:
 
     def __init__(
         self,
-        link: Link,
+        context: RunContext,
         ranks: Ranks,
-        upkeep: Upkeep,
+        post_save: PostSaveSync,
         scratch: Path,
         on_save: Callable[[Checkpoint], dict[str, Any]],
     ) -> None:
         """`on_save` is told of each save, and returns fields to register with it."""
-        self._link, self._ranks, self._upkeep, self._scratch = link, ranks, upkeep, scratch
+        self._context, self._ranks, self._post_save, self._scratch = (
+            context,
+            ranks,
+            post_save,
+            scratch,
+        )
         self._on_save = on_save
         self._ids = uuid.uuid4() if ranks.size == 1 else ranks.on_first(uuid.uuid4)
-        self.committer = Committer(link, ranks, after_commit=upkeep.request)
+        self.committer = Committer(context, ranks, after_commit=post_save.request)
 
     def new_id(self) -> str:
         """The same on every rank, with no exchange."""
@@ -40,12 +45,12 @@ class Saver:
         """Where to write a checkpoint of our own format before it is whole."""
         if is_s3(directory):
             return self._scratch / f"{name}-{self._ranks.rank}"
-        return layout.staging(directory, self._link) / name
+        return layout.staging(directory, self._context) / name
 
     def discard_unfinished(self, directory: str) -> None:
         """Remove what saves that were cut short have left in staging."""
         if self._ranks.is_first and not is_s3(directory):
-            self._upkeep.discard(list(layout.staging(directory, self._link).glob("*")))
+            self._post_save.discard(list(layout.staging(directory, self._context).glob("*")))
 
     def commit(
         self, checkpoint: Checkpoint, draft: Draft, blocking_seconds: float | None, **fields: Any
@@ -57,22 +62,22 @@ class Saver:
     def before_writing(self, uri: str) -> None:
         """The framework is about to save at a place that it may have used before."""
         self.committer.wait_for(uri)
-        if self._upkeep.rotation:
-            self._upkeep.rotation.keep(uri)
+        if self._post_save.rotation:
+            self._post_save.rotation.keep(uri)
 
     def rotated(self, uri: str) -> None:
         """The trainer has removed a checkpoint, or is about to."""
         if self._ranks.is_first:
-            self.committer.in_order(lambda: self._link.reporter.rotated(normalize_uri(uri)))
+            self.committer.in_order(lambda: self._context.reporter.rotated(normalize_uri(uri)))
 
     def guard_rotation(self, remove: Callable[[str], None], *, last_safe: int) -> bool:
         """Take over the framework's removals. False if there is no registry to ask."""
-        if self._link.client and self._ranks.is_first:
-            self._upkeep.rotation = GuardedRotation(self._link, remove, last_safe=last_safe)
-        return self._link.client is not None
+        if self._context.client and self._ranks.is_first:
+            self._post_save.rotation = GuardedRotation(self._context, remove, last_safe=last_safe)
+        return self._context.client is not None
 
     def discard(self, uris: Iterable[str], *, only_these: bool = False) -> None:
         """Remove these once the registry knows of the latest save, unless it needs them."""
-        if rotation := self._upkeep.rotation:
+        if rotation := self._post_save.rotation:
             rotation.discard(uris, only_these=only_these)
-            self.committer.in_order(self._upkeep.request)
+            self.committer.in_order(self._post_save.request)

@@ -12,7 +12,7 @@ from dataclasses import asdict
 from trainkeep.api.errors import NoSafeCheckpoint
 from trainkeep.checkpointing.loading import choose_for_command
 from trainkeep.hostlist import expand
-from trainkeep.launcher.command_line import add_resume_options, make_resolver, open_link
+from trainkeep.launcher.command_line import add_resume_options, make_resolver, open_context
 
 ERROR_STATUS = 2
 
@@ -27,19 +27,19 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    link = open_link(args.run, args)
+    context = open_context(args.run, args)
     # A mere question leaves no files in the working directory.
-    link.journal.is_read_only = not (args.checkpoint_dir or link.home.exists())
-    resolver = make_resolver(link, args.nodes, args)
+    context.offline_index.is_read_only = not (args.checkpoint_dir or context.home.exists())
+    resolver = make_resolver(context, args.nodes, args)
     try:
-        point = choose_for_command(resolver, link.reporter)
+        point = choose_for_command(resolver, context.reporter)
     except NoSafeCheckpoint as error:
         print(f"trainkeep resume: {error}", file=sys.stderr)
         return 1
     if point is None:
         print(f"trainkeep resume: Run {args.run} has no checkpoint yet.", file=sys.stderr)
         return 3
-    link.journal.offered(asdict(point))
+    context.offline_index.offered(asdict(point))
     facts = {
         "uri": point.uri,
         "id": point.id,

@@ -15,14 +15,14 @@ from typing import Any
 
 from trainkeep.api import clock
 from trainkeep.api.errors import NoSafeCheckpoint, StartRefused
-from trainkeep.api.run_context import Link
+from trainkeep.api.run_context import RunContext
 from trainkeep.api.run_name import find_run_name
 from trainkeep.discovery.hard_links import DEFAULT_LIMIT
 from trainkeep.distributed import launch
 from trainkeep.drill import current_drill
 from trainkeep.errors import TrainkeepError
 from trainkeep.launcher import watcher
-from trainkeep.launcher.command_line import add_resume_options, open_link
+from trainkeep.launcher.command_line import add_resume_options, open_context
 from trainkeep.launcher.wrapper import run_command
 from trainkeep.launcher.wrapper_end import report_end
 from trainkeep.launcher.wrapper_start import plan_start
@@ -69,39 +69,39 @@ def run(args: argparse.Namespace) -> int:
     if args.watch and not args.checkpoint_dir:
         raise TrainkeepError("--watch needs --checkpoint-dir.")
 
-    link = open_link(name.name, args)
+    context = open_context(name.name, args)
     try:
-        plan = plan_start(link, name, args)
+        plan = plan_start(context, name, args)
     except NoSafeCheckpoint as error:
         print(f"trainkeep run: {error} Pass --no-resume to start from step 0.", file=sys.stderr)
         return 1
     except StartRefused as error:
         print(f"trainkeep run: {error}", file=sys.stderr)
         return 1
-    return _supervise(link, args, command, plan)
+    return _supervise(context, args, command, plan)
 
 
 def _supervise(
-    link: Link, args: argparse.Namespace, command: list[str], plan: dict[str, Any]
+    context: RunContext, args: argparse.Namespace, command: list[str], plan: dict[str, Any]
 ) -> int:
     is_leader = launch.place_in_launch()[0] == 0
-    link.reporter.attempt = attempt = plan["environment"]["TRAINKEEP_ATTEMPT"]
-    link.reporter.start()
-    notes = handover.Handover.of(link.home, attempt)
+    context.reporter.attempt = attempt = plan["environment"]["TRAINKEEP_ATTEMPT"]
+    context.reporter.start()
+    notes = handover.Handover.of(context.home, attempt)
     environment = {**os.environ, **plan["environment"], handover.VARIABLE: str(notes.path)}
-    if link.client and link.client.offset.seconds is not None:
-        environment[clock.OFFSET_VARIABLE] = str(link.client.offset.seconds)
+    if context.client and context.client.offset.seconds is not None:
+        environment[clock.OFFSET_VARIABLE] = str(context.client.offset.seconds)
     if args.checkpoint_dir:
-        environment["TRAINKEEP_SPOOL_DIR"] = str(link.home.parent)
+        environment["TRAINKEEP_SPOOL_DIR"] = str(context.home.parent)
     watches = args.watch and is_leader
     if watches:
-        link.reporter.flush(10.0)  # The watcher names the attempt, so the server must know it.
+        context.reporter.flush(10.0)  # The watcher names the attempt, so the server must know it.
     time.sleep(plan["delays"].get(launch.node_name(), 0))
-    watching = watcher.watching(args.checkpoint_dir, link.run, args.keep, environment)
+    watching = watcher.watching(args.checkpoint_dir, context.run, args.keep, environment)
     with watching if watches else nullcontext():
         ending = run_command(command, environment)
-        report_end(link, ending, command, notes.read(), is_leader=is_leader)
-    link.reporter.close()
+        report_end(context, ending, command, notes.read(), is_leader=is_leader)
+    context.reporter.close()
     if is_leader:
         notes.path.unlink(missing_ok=True)
     return ending.status

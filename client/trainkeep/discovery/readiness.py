@@ -10,7 +10,7 @@ from trainkeep.formats.detect import LayoutReader
 from trainkeep.manifest import MANIFEST_NAME, ManifestError, read_manifest
 from trainkeep.storage import Location, NotFound, open_location
 from trainkeep.verify.completeness import directories, judge_completeness
-from trainkeep.verify.file_result import FileScan
+from trainkeep.verify.file_result import FileResult
 from trainkeep.verify.frameworks import format_of
 from trainkeep.verify.outline import outline
 from trainkeep.verify.steps import counters_of
@@ -45,7 +45,7 @@ def examine(location: Location, candidate: Candidate) -> Readiness:
 
 
 def _unfinished(
-    location: Location, candidate: Candidate, scans: list[FileScan], is_one_file: bool
+    location: Location, candidate: Candidate, scans: list[FileResult], is_one_file: bool
 ) -> Iterator[str]:
     for scan in scans:
         if any(finding.code in _UNFINISHED for finding in scan.findings):
@@ -82,7 +82,7 @@ def _latest_iteration(location: Location, directory: str) -> int:
 
 
 def _step(
-    location: Location, candidate: Candidate, scans: list[FileScan], format_name: str
+    location: Location, candidate: Candidate, scans: list[FileResult], format_name: str
 ) -> int | None:
     if any(scan.path == posixpath.join(candidate.path, MANIFEST_NAME) for scan in scans):
         try:

@@ -41,7 +41,7 @@ class Guards:
 
 
 @dataclass(frozen=True)
-class Trip:
+class Violation:
     """A guard's finding. What was saved at `suspect_from_step` or later is suspect."""
 
     guard: str
@@ -68,20 +68,22 @@ class Judge:
     def recall(self, losses: Sequence[float]) -> None:
         self._losses.extend(losses)
 
-    def judge(self, step: int, losses: dict[int, float], grad_norm: float | None) -> Trip | None:
+    def judge(
+        self, step: int, losses: dict[int, float], grad_norm: float | None
+    ) -> Violation | None:
         """`losses` are by rank. A step's loss is the first look at the weights of the last one."""
         broken = tuple(rank for rank, loss in losses.items() if not math.isfinite(loss))
         if broken:
             where = "" if len(broken) == len(losses) else f" on rank {broken[0]}"
             message = f"The loss is {losses[broken[0]]} at step {step}{where}"
-            return Trip("loss_not_finite", step, message, step - 1, ranks=broken)
+            return Violation("loss_not_finite", step, message, step - 1, ranks=broken)
         if losses:
             loss = math.fsum(losses.values()) / len(losses)
             baseline = self._spiked_over(loss)
             self._losses.append(loss)
             if baseline is not None:
                 message = f"The loss leapt to {loss:.4g} at step {step}, from about {baseline:.4g}"
-                return Trip("loss_spike", step, message, step - 1)
+                return Violation("loss_spike", step, message, step - 1)
         return None if grad_norm is None else self._judge_gradient(step, grad_norm)
 
     def _spiked_over(self, loss: float) -> float | None:
@@ -96,7 +98,7 @@ class Judge:
         noise = jumps[(len(jumps) - 1) * 9 // 10]
         return median if noise + abs(median) and loss - median > (factor - 1) * noise else None
 
-    def _judge_gradient(self, step: int, norm: float) -> Trip | None:
+    def _judge_gradient(self, step: int, norm: float) -> Violation | None:
         highest, lowest = self._limits.max_grad_norm, self._limits.min_grad_norm
         if not math.isfinite(norm):
             if self._has_scaler:  # It skips that update and lowers its scale.
@@ -108,6 +110,6 @@ class Judge:
             guard, verdict = "gradient_vanished", f", below {lowest:g}"
         else:
             return None
-        return Trip(
+        return Violation(
             guard, step, f"The gradient norm is {norm:.4g} at step {step}{verdict}", step - 1
         )

@@ -14,7 +14,7 @@ import torch
 from trainkeep.api.clock import now
 from trainkeep.distributed.ranks import Ranks
 from trainkeep.distributed.sharding import shard_count
-from trainkeep.guards.judging import Guards, Judge, Trip
+from trainkeep.guards.judging import Guards, Judge, Violation
 from trainkeep.guards.meter import (
     COLUMNS,
     COMPUTE,
@@ -72,7 +72,7 @@ class Monitor:
         self._reading = Reading(self.clock.mark())
         self._readings: list[Reading] = []
         self._window: Window | None = None
-        self._bad_data: Trip | None = None
+        self._bad_data: Violation | None = None
         self._backward_ended: Any = None
         self._hook: Any = None
         if ranks.size > 1 and self._weights:
@@ -103,8 +103,8 @@ class Monitor:
     def note_bad_data(self, problem: str) -> None:
         step = self._step + 1
         message = f"A bad batch at step {step} on rank {self._ranks.rank}: {problem}"
-        trip = Trip("bad_batch", step, message, step, "dataloader", (self._ranks.rank,))
-        self._bad_data = self._bad_data or trip
+        violation = Violation("bad_batch", step, message, step, "dataloader", (self._ranks.rank,))
+        self._bad_data = self._bad_data or violation
 
     def note_grad_norm(self, norm: Any) -> None:
         """The norm of the whole gradient, as clipping returns it."""
@@ -186,33 +186,37 @@ class Monitor:
         self.save_is_due = bool(flags[0, _SAVE_DUE])
         if self._ranks.is_first:
             self._telemetry.add(window.steps, rows[:, :, [COMPUTE, DATA_WAIT]])
-        trips = list(self._judge_steps(window.steps, rows))
+        violations = list(self._judge_steps(window.steps, rows))
         if flags[:, _BAD_DATA].any():
-            trips.append(next(filter(None, self._ranks.gather(self._bad_data))))
+            violations.append(next(filter(None, self._ranks.gather(self._bad_data))))
             self._bad_data = None
-        if not trips and (ranks := np.flatnonzero(flags[:, _BAD_WEIGHTS]).tolist()):
+        if not violations and (ranks := np.flatnonzero(flags[:, _BAD_WEIGHTS]).tolist()):
             first, last = window.steps[0], window.steps[-1]
             message = f"The weights hold NaN or Inf after step {last}"
-            trips.append(Trip("weights_not_finite", last, message, first, ranks=tuple(ranks)))
-        if trips:
-            self._respond(_first_of(trips))
+            violations.append(
+                Violation("weights_not_finite", last, message, first, ranks=tuple(ranks))
+            )
+        if violations:
+            self._respond(_first_of(violations))
 
-    def _judge_steps(self, steps: list[int], rows: np.ndarray) -> Iterator[Trip]:
+    def _judge_steps(self, steps: list[int], rows: np.ndarray) -> Iterator[Violation]:
         for step, numbers in zip(steps, rows.transpose(1, 2, 0).tolist(), strict=True):
             losses = {
                 rank: loss for rank, loss in enumerate(numbers[LOSS]) if numbers[HAS_LOSS][rank]
             }
             norm = math.sqrt(sum(numbers[GRAD_SQUARED])) if any(numbers[HAS_GRAD]) else None
-            if trip := self._judge.judge(step, losses, norm):
-                yield trip
+            if violation := self._judge.judge(step, losses, norm):
+                yield violation
 
     def _compare_replicas(self) -> None:
-        if self._replicas and (trip := self._replicas.compare(self._step)):
+        if self._replicas and (violation := self._replicas.compare(self._step)):
             self._replicas = None  # They will never agree again.
-            self._respond(trip)
+            self._respond(violation)
 
-    def _respond(self, trip: Trip) -> None:
-        self._responder.respond(trip, self._end_of(trip.step), self._end_of(trip.suspect_from_step))
+    def _respond(self, violation: Violation) -> None:
+        self._responder.respond(
+            violation, self._end_of(violation.step), self._end_of(violation.suspect_from_step)
+        )
 
     def _end_of(self, step: int) -> float:
         """When a step ended, or an earlier time. Its checkpoint was saved after that."""
@@ -220,10 +224,10 @@ class Monitor:
         return next(known, self._began_at)
 
 
-def _first_of(trips: Sequence[Trip]) -> Trip:
+def _first_of(violations: Sequence[Violation]) -> Violation:
     """The earliest, whose aftermath the others are. A spike may span several batches."""
-    first = min(trips, key=lambda trip: (trip.step, trip.cause != "dataloader"))
-    spikes = {trip.step for trip in trips if trip.guard == "loss_spike"}
+    first = min(violations, key=lambda violation: (violation.step, violation.cause != "dataloader"))
+    spikes = {violation.step for violation in violations if violation.guard == "loss_spike"}
     length = 1
     while first.guard == "loss_spike" and first.step + length in spikes:
         length += 1

@@ -11,7 +11,7 @@ from trainkeep.distributed.sharding import data_parallel_group, replicas_of
 from trainkeep.drill.digests import settle, start_digest
 from trainkeep.drill.record import bytes_digest
 from trainkeep.drill.state import TrainingState
-from trainkeep.guards.judging import Trip
+from trainkeep.guards.judging import Violation
 
 logger = logging.getLogger("trainkeep")
 
@@ -41,7 +41,7 @@ class ReplicaCheck:
                 "replicas are not compared. Double-runs can still find silent corruption."
             )
 
-    def compare(self, step: int) -> Trip | None:
+    def compare(self, step: int) -> Violation | None:
         if not self.is_possible or step == self._agreed_at:
             return None
         digests = {
@@ -63,7 +63,7 @@ class ReplicaCheck:
         self._agreed_at = step
         return None
 
-    def _accuse(self, step: int, votes: dict[int, str], digests: list[dict[str, str]]) -> Trip:
+    def _accuse(self, step: int, votes: dict[int, str], digests: list[dict[str, str]]) -> Violation:
         holders = [digests[rank] for rank in votes]
         tensor = next(
             (name for name in holders[0] if len({each.get(name) for each in holders}) > 1),
@@ -80,4 +80,4 @@ class ReplicaCheck:
                 f"At step {step}, {len(votes)} replicas disagree on {tensor}, "
                 "with no majority to say which is wrong"
             )
-        return Trip("replicas_differ", step, message, self._agreed_at + 1, "sdc", odd)
+        return Violation("replicas_differ", step, message, self._agreed_at + 1, "sdc", odd)

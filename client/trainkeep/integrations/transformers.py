@@ -95,7 +95,7 @@ class TransformersCallback(TrainerCallback):
             return
         losses, self._losses = self._losses, []
         # Each micro-batch's loss is already divided by their number.
-        with self._ending_on_a_trip():
+        with self._ending_on_a_violation():
             is_due = self._job.end_step(state.global_step, sum(losses) if losses else None)
         control.should_save = (control.should_save or is_due) and not self._job.drill
         self._expect(args, state, control)
@@ -134,7 +134,7 @@ class TransformersCallback(TrainerCallback):
     def on_train_end(self, args: Any, state: Any, control: Any, **given: Any) -> None:
         if self._job:
             self._between_steps.close()
-            with self._ending_on_a_trip():
+            with self._ending_on_a_violation():
                 self._job.finish()
             if self._job.saver:
                 # With room for one only, the Trainer ends with the best and not the newest.
@@ -196,7 +196,7 @@ class TransformersCallback(TrainerCallback):
         self._between_steps.close()
         if self._job and (saver := self._job.saver) and self._job.monitor:
             if control.should_save:
-                with self._ending_on_a_trip():
+                with self._ending_on_a_violation():
                     self._job.catch_up()
                 # The Trainer may rotate away the checkpoint that is still being hashed.
                 saver.committer.wait()
@@ -238,12 +238,12 @@ class TransformersCallback(TrainerCallback):
         saver.discard(map(str, surplus), only_these=True)
 
     @contextmanager
-    def _ending_on_a_trip(self) -> Iterator[None]:
+    def _ending_on_a_violation(self) -> Iterator[None]:
         """The Trainer tells callbacks of no exception. Others end the attempt at exit."""
         try:
             yield
-        except GuardTripped as trip:
-            self._end(trip)
+        except GuardTripped as violation:
+            self._end(violation)
             raise
 
     def _end(self, error: BaseException | None) -> None:

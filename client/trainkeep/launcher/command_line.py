@@ -4,7 +4,7 @@ import argparse
 import logging
 
 from trainkeep.api.client import Client
-from trainkeep.api.run_context import Link, checked_run_name, home_of, is_switched_on
+from trainkeep.api.run_context import RunContext, checked_run_name, home_of, is_switched_on
 from trainkeep.checkpointing import pending_saves
 from trainkeep.checkpointing.resume import Resolver
 from trainkeep.storage import normalize_uri
@@ -37,16 +37,16 @@ def add_resume_options(parser: argparse.ArgumentParser, default_wait: float) -> 
     parser.set_defaults(default_wait=default_wait)
 
 
-def open_link(run: str, args: argparse.Namespace) -> Link:
+def open_context(run: str, args: argparse.Namespace) -> RunContext:
     logging.basicConfig(format="%(name)s: %(message)s")
     directory = normalize_uri(args.checkpoint_dir) if args.checkpoint_dir else None
-    return Link(checked_run_name(run), Client(), home_of(run, directory, None))
+    return RunContext(checked_run_name(run), Client(), home_of(run, directory, None))
 
 
-def make_resolver(link: Link, nodes: list[str], args: argparse.Namespace) -> Resolver:
-    pending_saves.recover(link)
+def make_resolver(context: RunContext, nodes: list[str], args: argparse.Namespace) -> Resolver:
+    pending_saves.recover(context)
     return Resolver(
-        link,
+        context,
         nodes,
         wait=default_resume_wait(args.default_wait) if args.wait is None else args.wait,
         offline=args.offline or is_switched_on("TRAINKEEP_OFFLINE_RESUME"),

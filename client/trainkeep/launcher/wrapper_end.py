@@ -4,31 +4,36 @@ import signal
 from pathlib import Path
 from typing import Any
 
-from trainkeep.api.run_context import Link
+from trainkeep.api.run_context import RunContext
 from trainkeep.diagnose import mask_secrets
 from trainkeep.distributed import launch
 from trainkeep.launcher.wrapper import Ending
 
 
 def report_end(
-    link: Link, ending: Ending, command: list[str], notes: dict[str, Any], *, is_leader: bool
+    context: RunContext,
+    ending: Ending,
+    command: list[str],
+    notes: dict[str, Any],
+    *,
+    is_leader: bool,
 ) -> None:
     """`notes` say what a trainer that uses the library has reported by itself."""
-    link.reporter.attempt = notes.get("attempt") or link.reporter.attempt
+    context.reporter.attempt = notes.get("attempt") or context.reporter.attempt
     reason = _reason(ending, notes.get("reason"))
     if reason == "failed" and not notes.get("explained"):
         how = f"exited with status {ending.status}"
         if ending.killed_by:
             how = f"was killed by signal {ending.killed_by} ({signal.strsignal(ending.killed_by)})"
         log = mask_secrets(ending.log_tail.decode(errors="replace")).replace("\0", "")
-        link.reporter.file_incident(
+        context.reporter.file_incident(
             f"{Path(command[0]).name} {how}",
             source="crash",
             log=log if log.strip() else None,
             details={"exit_status": ending.status, "host": launch.node_name()},
         )
     if reason != notes.get("reason") and (is_leader or reason == "failed"):
-        link.reporter.end_attempt(reason)
+        context.reporter.end_attempt(reason)
 
 
 def _reason(ending: Ending, reported: str | None) -> str:

@@ -19,7 +19,7 @@ from trainkeep.api.clock import now
 from trainkeep.api.start_check import StartCheck
 from trainkeep.checkpointing.commit import Checkpoint
 from trainkeep.checkpointing.loading import local_path
-from trainkeep.checkpointing.post_save_sync import Upkeep
+from trainkeep.checkpointing.post_save_sync import PostSaveSync
 from trainkeep.checkpointing.saver import Saver
 from trainkeep.distributed.ranks import Ranks
 from trainkeep.drill.mode import MINIMUM_STEPS
@@ -29,11 +29,11 @@ from trainkeep.guards.monitor import Monitor
 from trainkeep.guards.replicas import ReplicaCheck
 from trainkeep.guards.setup_checks import unsaved_parameters
 from trainkeep.guards.telemetry import Telemetry
-from trainkeep.guards.violations import Responder, earlier_trips
+from trainkeep.guards.violations import Responder, earlier_violations
 from trainkeep.training.attempt import Attempt
 from trainkeep.training.job import Job, Trainee
 from trainkeep.training.options import ADVISED, Options
-from trainkeep.training.startup import find_resume_point, make_link
+from trainkeep.training.startup import find_resume_point, make_context
 
 logger = logging.getLogger("trainkeep")
 
@@ -56,20 +56,20 @@ class RealJob(Job):
         started_at = now()
         self.directory, self._options = directory, options
         self.ranks = ranks = Ranks()
-        link, name = make_link(options, directory)
-        self.link = link
+        context, name = make_context(options, directory)
+        self.context = context
         nodes = list(dict.fromkeys(ranks.nodes))
         check = StartCheck(
-            link, name, nodes, fleet=options.fleet, directory=directory, saves_there=saves_there
+            context, name, nodes, fleet=options.fleet, directory=directory, saves_there=saves_there
         )
-        self._trips = ranks.on_first(
-            lambda: earlier_trips(link, options.guards, armed=options.armed)
+        self._violations = ranks.on_first(
+            lambda: earlier_violations(context, options.guards, armed=options.armed)
         )
         self.scratch = Path(
             tempfile.gettempdir(), ranks.on_first(lambda: f"trainkeep-{uuid.uuid4().hex}")
         )
         self._point = find_resume_point(
-            link, ranks, options, check, self.scratch, find_unknown, insist=insist
+            context, ranks, options, check, self.scratch, find_unknown, insist=insist
         )
         self.checkpoint = local_path(self._point, self.scratch) if self._point else None
         self.bases = (
@@ -77,17 +77,19 @@ class RealJob(Job):
         )
 
         self.monitor = None
-        self.telemetry = Telemetry(link.reporter, ranks.nodes)
-        self.upkeep = Upkeep(
-            link, directory, rotate=rotate, ask_interval=options.save_every == ADVISED
+        self.telemetry = Telemetry(context.reporter, ranks.nodes)
+        self.post_save = PostSaveSync(
+            context, directory, rotate=rotate, ask_interval=options.save_every == ADVISED
         )
-        self.saver = Saver(link, ranks, self.upkeep, self.scratch, self._note_save)
+        self.saver = Saver(context, ranks, self.post_save, self.scratch, self._note_save)
         self.committer = self.saver.committer
-        self._attempt = Attempt(link.reporter, ranks, started_at, options.fleet, self._finish_work)
+        self._attempt = Attempt(
+            context.reporter, ranks, started_at, options.fleet, self._finish_work
+        )
         self.attempt_id = self._attempt.id
         self._process, self._closed = os.getpid(), False
         if ranks.is_first:
-            link.reporter.start(options.heartbeat_seconds, self.telemetry.beat)
+            context.reporter.start(options.heartbeat_seconds, self.telemetry.beat)
         atexit.register(self._close_at_exit)
 
     def begin(self, trainee: Trainee, step: int) -> None:
@@ -96,7 +98,7 @@ class RealJob(Job):
         if self._point:
             self._judge.recall(self._point.metadata.get("recent_losses", []))
         self._responder = Responder(
-            self.link, ranks, options.guards, self._trips, armed=options.armed
+            self.context, ranks, options.guards, self._violations, armed=options.armed
         )
         replicas = None
         if options.guards.replicas_every and ranks.size > 1:
@@ -165,10 +167,10 @@ class RealJob(Job):
         if self.ranks.is_first:
             self.telemetry.beat()
         self._attempt.end(reason, error, self.telemetry.step)
-        self.upkeep.stop(0 if error else self.link.reporter.closing_wait)
+        self.post_save.stop(0 if error else self.context.reporter.closing_wait)
         self.committer.stop()
         if self.ranks.is_first:
-            self.link.reporter.close()
+            self.context.reporter.close()
         if self.ranks.leads_node:
             shutil.rmtree(self.scratch / "fetched", ignore_errors=True)
         with suppress(OSError):
@@ -180,12 +182,12 @@ class RealJob(Job):
         parent = (
             {"resumed_from": known.id} if known else {"weights_from": self._options.weights_from}
         )
-        self.link.journal.resumed(asdict(known) if known else None)
+        self.context.offline_index.resumed(asdict(known) if known else None)
         if not known and os.environ.get("TRAINKEEP_ATTEMPT") == self.attempt_id:
-            self.link.reporter.forget_parent()  # `trainkeep run` named one that was not loaded.
-        self.link.reporter.update_attempt(training_at=timestamp(), **parent)
+            self.context.reporter.forget_parent()  # `trainkeep run` named one that was not loaded.
+        self.context.reporter.update_attempt(training_at=timestamp(), **parent)
         if point:
-            logger.info("Resumed run %s at step %d from %s.", self.link.run, step, point.uri)
+            logger.info("Resumed run %s at step %d from %s.", self.context.run, step, point.uri)
         if places := unsaved_parameters(trainee.model, list(trainee.optimizers)):
             logger.warning(
                 "Trainable parameters are missing from state_dict(), so no checkpoint will hold "
@@ -193,7 +195,7 @@ class RealJob(Job):
                 ", ".join(places),
             )
         if self._options.save_every == ADVISED:
-            self.upkeep.request()
+            self.post_save.request()
 
     def _note_save(self, checkpoint: Checkpoint) -> dict[str, Any]:
         self._saved_at = time.monotonic()
@@ -207,7 +209,7 @@ class RealJob(Job):
         return {"metadata": {"recent_losses": self._judge.recent_losses()}}
 
     def _is_time_to_save(self) -> bool:
-        interval = self._options.save_seconds(self.upkeep.advised_seconds)
+        interval = self._options.save_seconds(self.post_save.advised_seconds)
         return interval is not None and time.monotonic() - self._saved_at >= interval
 
     def _finish_work(self, seconds: float) -> None:
@@ -215,7 +217,7 @@ class RealJob(Job):
         self.committer.wait(seconds * 2 / 3)
         if self.ranks.is_first:
             self.telemetry.beat()
-            self.link.reporter.close(seconds / 3)
+            self.context.reporter.close(seconds / 3)
 
     def _close_at_exit(self) -> None:
         # The interpreter leaves an uncaught exception here before it runs exit handlers.

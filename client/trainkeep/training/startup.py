@@ -7,7 +7,7 @@ from pathlib import Path
 
 from trainkeep.api.client import Client
 from trainkeep.api.errors import ResumeError
-from trainkeep.api.run_context import Link, home_of
+from trainkeep.api.run_context import RunContext, home_of
 from trainkeep.api.run_name import RunName, find_run_name
 from trainkeep.api.start_check import StartCheck
 from trainkeep.checkpointing import pending_saves
@@ -23,17 +23,17 @@ logger = logging.getLogger("trainkeep")
 _RUN_WITHOUT_A_SERVER = "local"
 
 
-def make_link(options: Options, directory: str) -> tuple[Link, RunName]:
+def make_context(options: Options, directory: str) -> tuple[RunContext, RunName]:
     client = Client() if os.environ.get("TRAINKEEP_URL") else None
     if client or options.run or os.environ.get("TRAINKEEP_RUN"):
         run = find_run_name(options.run, how_to_give="pass run=")
     else:
         run = RunName(_RUN_WITHOUT_A_SERVER)
-    return Link(run.name, client, home_of(run.name, directory, options.spool_dir)), run
+    return RunContext(run.name, client, home_of(run.name, directory, options.spool_dir)), run
 
 
 def find_resume_point(
-    link: Link,
+    context: RunContext,
     ranks: Ranks,
     options: Options,
     check: StartCheck,
@@ -48,7 +48,7 @@ def find_resume_point(
     `options.resume` holds even for a requeue: the framework has already gone by it.
     """
     resolver = Resolver(
-        link,
+        context,
         list(dict.fromkeys(ranks.nodes)),
         wait=options.resume_wait,
         offline=options.offline_resume,
@@ -66,7 +66,7 @@ def find_resume_point(
             return resolver.identify(told) if told else None
         point = resolver.choose()
         if point is None and told is None:
-            _refuse_to_start_over(link, find_unknown())
+            _refuse_to_start_over(context, find_unknown())
         if point is None and told:
             return resolver.identify(told)
         return point
@@ -77,9 +77,9 @@ def find_resume_point(
         check.run()
         return point
 
-    ranks.on_first(lambda: _take_stock(link))
+    ranks.on_first(lambda: _take_stock(context))
     while point := ranks.on_first(choose_if_allowed):
-        problem = problem_with(point, ranks, link.reporter, scratch)
+        problem = problem_with(point, ranks, context.reporter, scratch)
         if problem is None:
             break
         if point.uri == told:
@@ -89,23 +89,23 @@ def find_resume_point(
     return point
 
 
-def _refuse_to_start_over(link: Link, unknown: str | None) -> None:
+def _refuse_to_start_over(context: RunContext, unknown: str | None) -> None:
     """An empty answer beside existing work means a wrong name, a new server or a lost record."""
     if unknown is None:
         return
-    refused = f" See also {link.spool.refused_directory}." if link.spool.refused() else ""
+    refused = f" See also {context.spool.refused_directory}." if context.spool.refused() else ""
     raise ResumeError(
-        f"No checkpoint is on record for run {link.run}, yet {unknown} exists. Check "
+        f"No checkpoint is on record for run {context.run}, yet {unknown} exists. Check "
         "TRAINKEEP_URL and TRAINKEEP_RUN. To go on from it, register it with `trainkeep scan` or "
         f"pass resume=PATH; to start from step 0, pass resume=False.{refused}"
     )
 
 
-def _take_stock(link: Link) -> None:
-    if link.client is None:
+def _take_stock(context: RunContext) -> None:
+    if context.client is None:
         logger.warning("TRAINKEEP_URL is not set: checkpoints are chosen and checked locally.")
-    if refused := link.spool.refused():
+    if refused := context.spool.refused():
         logger.warning(
             "The server refused %d earlier requests: see %s.", len(refused), refused[0].parent
         )
-    pending_saves.recover(link, is_new_start=True)
+    pending_saves.recover(context, is_new_start=True)

@@ -12,10 +12,10 @@ from trainkeep.storage import (
     StorageError,
     open_location,
 )
-from trainkeep.verify.file_result import FileScan
+from trainkeep.verify.file_result import FileResult
 from trainkeep.verify.inventory import Inventory
 from trainkeep.verify.profiles import Profile
-from trainkeep.verify.reader_pool import Progress, Scanner
+from trainkeep.verify.reader_pool import Progress, ReaderPool
 from trainkeep.verify.report import Finding, Report, storage_finding, warning
 from trainkeep.verify.verdict import judge
 
@@ -78,10 +78,10 @@ def scan_files(
     try:
         inventory = Inventory(open_location(uri, roots, limiter), expected)
     except NotFound:
-        return [FileScan(path, is_absent=True).to_dict() for path in paths]
+        return [FileResult(path, is_absent=True).to_dict() for path in paths]
     except StorageError as problem:
         return [
-            FileScan(path, findings=[storage_finding(problem, path)]).to_dict() for path in paths
+            FileResult(path, findings=[storage_finding(problem, path)]).to_dict() for path in paths
         ]
     listed = {info.path: info for info in inventory.files}
     files = [listed.get(path) or FileInfo(path, 0, "", 0.0) for path in paths]
@@ -104,10 +104,10 @@ def judge_scans(
         inventory = Inventory(open_location(uri, roots), expected)
     except StorageError as problem:
         return _unread(uri, problem)
-    by_path = {scan.path: scan for scan in map(FileScan.from_dict, scans)}
+    by_path = {scan.path: scan for scan in map(FileResult.from_dict, scans)}
     for path in {info.path for info in inventory.files} - by_path.keys():
         unread = warning("still_changing", path, "It appeared after the others were read.")
-        by_path[path] = FileScan(path, findings=[unread])
+        by_path[path] = FileResult(path, findings=[unread])
     ordered = [by_path[path] for path in sorted(by_path)]
     return _judge(inventory, ordered, _profile(baseline, roots), step, same_layout, accepted)
 
@@ -118,16 +118,16 @@ def _scan(
     algorithm: str,
     threads: int | None,
     progress: Progress | None,
-) -> list[FileScan]:
-    scanner = Scanner(
+) -> list[FileResult]:
+    pool = ReaderPool(
         inventory.location, inventory.expected, inventory.published, algorithm, threads
     )
-    return scanner.scan(files, progress)
+    return pool.scan(files, progress)
 
 
 def _judge(
     inventory: Inventory,
-    scans: Sequence[FileScan],
+    scans: Sequence[FileResult],
     baseline: Profile | Finding | None,
     step: int | None,
     same_layout: bool,

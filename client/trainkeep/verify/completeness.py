@@ -9,7 +9,7 @@ from itertools import islice, pairwise, product
 
 from trainkeep.formats.dcp import METADATA_NAME
 from trainkeep.formats.detect import holds_data
-from trainkeep.verify.file_result import FileScan
+from trainkeep.verify.file_result import FileResult
 from trainkeep.verify.report import Finding, error, note
 
 _MOST_NAMED = 64  # Absent files of one series; a damaged header may imply billions.
@@ -30,7 +30,7 @@ _NOT_WEIGHTS = re.compile(
 @dataclass
 class Directory:
     path: str
-    scans: dict[str, FileScan]  # Paths here are relative to the directory, at any depth.
+    scans: dict[str, FileResult]  # Paths here are relative to the directory, at any depth.
     present: set[str]  # These include files that are there but were not registered.
 
     def place(self, name: str) -> str:
@@ -56,7 +56,7 @@ class Directory:
         return any(holds_data(name) and not _NOT_WEIGHTS.match(name) for name in self.present)
 
 
-def directories(scans: Sequence[FileScan], present: set[str]) -> list[Directory]:
+def directories(scans: Sequence[FileResult], present: set[str]) -> list[Directory]:
     found: dict[str, Directory] = {}
     by_path = {scan.path: scan for scan in scans}
     for path in present:

@@ -45,7 +45,7 @@ class _Examined(NamedTuple):
     crcs: list[tuple[int, int, int]]  # The position, the CRC and the length of each piece.
 
 
-class Sweep:
+class FilePass:
     def __init__(
         self,
         file: Reader,

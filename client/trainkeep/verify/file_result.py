@@ -58,7 +58,7 @@ class Facts:
 
 
 @dataclass
-class FileScan:
+class FileResult:
     path: str
     format: str = "bytes"
     size: int = 0
@@ -83,7 +83,7 @@ class FileScan:
         return {**vars(self), "scan": _VERSION, "findings": findings, "facts": vars(self.facts)}
 
     @classmethod
-    def from_dict(cls, data: dict[str, Any]) -> "FileScan":
+    def from_dict(cls, data: dict[str, Any]) -> "FileResult":
         fields = dict(data)
         if fields.pop("scan", None) != _VERSION:
             raise TrainkeepError("this scan was made by another release of trainkeep: scan again")

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator, Sequence
 
-from trainkeep.verify.file_result import FileScan
+from trainkeep.verify.file_result import FileResult
 from trainkeep.verify.report import Finding, note, warning
 
 # The first that matches a file decides.
@@ -26,7 +26,7 @@ _LACKS = {
 }
 
 
-def format_of(scans: Sequence[FileScan]) -> str:
+def format_of(scans: Sequence[FileResult]) -> str:
     for name, pattern in _LAYOUTS:
         if any(re.fullmatch(pattern, scan.name) for scan in scans):
             return name
@@ -38,7 +38,7 @@ def format_of(scans: Sequence[FileScan]) -> str:
     return "unknown" if any(scan.findings for scan in scans) else "bytes"
 
 
-def judge_resume(scans: Sequence[FileScan], format_name: str) -> Iterator[Finding]:
+def judge_resume(scans: Sequence[FileResult], format_name: str) -> Iterator[Finding]:
     holders = [scan for scan in scans if scan.tensors]
     if not holders or any(scan.is_damaged or not scan.digest for scan in scans):
         return
@@ -52,7 +52,7 @@ def judge_resume(scans: Sequence[FileScan], format_name: str) -> Iterator[Findin
             yield report(f"resume_no_{part}", largest.path, message)
 
 
-def note_unparsed(scans: Sequence[FileScan]) -> Iterator[Finding]:
+def note_unparsed(scans: Sequence[FileResult]) -> Iterator[Finding]:
     for scan in scans:
         if scan.format == "bytes" and scan.digest and not scan.is_damaged:
             yield note("bytes_only", scan.path, "Only bytes were checked, not what they mean.")

@@ -16,7 +16,7 @@ from trainkeep.verify.frameworks import format_of
 from trainkeep.verify.inventory import Inventory
 from trainkeep.verify.outline import outline
 from trainkeep.verify.profiles import without_steps
-from trainkeep.verify.reader_pool import Progress, Scanner
+from trainkeep.verify.reader_pool import Progress, ReaderPool
 from trainkeep.verify.report import Finding, printable
 from trainkeep.verify.steps import counters_of
 
@@ -42,7 +42,7 @@ def list_tensors(
     inventory = Inventory(open_location(uri), None)
     location = inventory.location
     if statistics:
-        scans = Scanner(location, {}, {}, "blake3", None).scan(inventory.files, progress)
+        scans = ReaderPool(location, {}, {}, "blake3", None).scan(inventory.files, progress)
     else:
         layouts = LayoutReader(location)
         scans = [outline(location, layouts, info.path) for info in inventory.files]

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from trainkeep.errors import TrainkeepError
 from trainkeep.formats.dtypes import item_size
-from trainkeep.verify.file_result import FileScan, TensorStats
+from trainkeep.verify.file_result import FileResult, TensorStats
 from trainkeep.verify.steps import counters_of
 
 Profile = Mapping[str, Any]
@@ -48,7 +48,7 @@ class Part(NamedTuple):
     is_state: bool  # As against a readme or a tokenizer.
 
 
-def make_profile(scans: Sequence[FileScan], registered_step: int | None) -> dict[str, Any]:
+def make_profile(scans: Sequence[FileResult], registered_step: int | None) -> dict[str, Any]:
     settings = {k: v for scan in scans for k, v in scan.facts.settings.items() if k in _PARALLELISM}
     return {
         "version": _VERSION,

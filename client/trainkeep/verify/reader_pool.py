@@ -12,8 +12,8 @@ from trainkeep.formats.layout import FileLayout, TensorEntry
 from trainkeep.manifest import FileRecord, new_hasher
 from trainkeep.storage import Changed, FileInfo, Location, NotFound, StorageError
 from trainkeep.verify.facts import gather_facts
-from trainkeep.verify.file_pass import Abandoned, Sweep
-from trainkeep.verify.file_result import ENCODED, NO_DATA, FileScan, TensorStats
+from trainkeep.verify.file_pass import Abandoned, FilePass
+from trainkeep.verify.file_result import ENCODED, NO_DATA, FileResult, TensorStats
 from trainkeep.verify.numbers import BLOCK, Tally
 from trainkeep.verify.report import Finding, error, printable, storage_finding, warning
 from trainkeep.verify.sidecars import Published
@@ -29,7 +29,7 @@ _MAX_FINDINGS_IN_FILE = 200
 _FINGERPRINT_PRIME = 2**32 - 5  # Short in JSON, and every bit of the sum counts.
 
 
-class Scanner:
+class ReaderPool:
     """One call's worth of scanning."""
 
     def __init__(
@@ -51,7 +51,7 @@ class Scanner:
         self._lock = threading.Lock()
         self._done = self._total = 0
 
-    def scan(self, files: Sequence[FileInfo], progress: Progress | None) -> list[FileScan]:
+    def scan(self, files: Sequence[FileInfo], progress: Progress | None) -> list[FileResult]:
         """`progress` is called from this thread only, and may raise to stop the work."""
         self._total = sum(info.size for info in files)
         largest_first = sorted(files, key=lambda info: -info.size)
@@ -74,9 +74,9 @@ class Scanner:
         with self._lock:
             self._done += size
 
-    def _scan_file(self, info: FileInfo) -> FileScan:
+    def _scan_file(self, info: FileInfo) -> FileResult:
         path = info.path
-        doubted: FileScan | None = None
+        doubted: FileResult | None = None
         for attempt in range(_READS):
             if attempt:
                 self._layouts.forget()
@@ -89,9 +89,9 @@ class Scanner:
                 time.sleep(_SETTLE_SECONDS * attempt)
                 continue
             except NotFound:
-                return FileScan(path, is_absent=True)
+                return FileResult(path, is_absent=True)
             except StorageError as problem:
-                return FileScan(path, findings=[storage_finding(problem, path)])
+                return FileResult(path, findings=[storage_finding(problem, path)])
             if not scan.is_damaged:
                 if doubted and doubted.version == scan.version and doubted.digest != scan.digest:
                     message = "One read gave other bytes than the next."
@@ -99,9 +99,9 @@ class Scanner:
                 return scan
             if doubted and doubted.digest == scan.digest:
                 return scan
-            doubted = FileScan(path, digest=scan.digest, version=scan.version)
+            doubted = FileResult(path, digest=scan.digest, version=scan.version)
         message = f"It read differently each of {_READS} times; it may still be being written."
-        return FileScan(path, findings=[warning("still_changing", path, message)])
+        return FileResult(path, findings=[warning("still_changing", path, message)])
 
     def _hashing_threads(self, size: int) -> int:
         """Hashing goes in order, so on one thread it would hold up all who share a large file."""
@@ -109,7 +109,7 @@ class Scanner:
             return 1
         return max(1, min(round(self._threads * size / self._total), _MOST_HASHING_THREADS))
 
-    def _read(self, listed: FileInfo, from_storage: bool) -> FileScan:
+    def _read(self, listed: FileInfo, from_storage: bool) -> FileResult:
         path = listed.path
         record, published = self._expected.get(path), self._published.get(path)
         algorithm = record.algorithm if record else self._algorithm
@@ -120,30 +120,30 @@ class Scanner:
             if from_storage:
                 file.drop_cache()
             layout = self._layouts.read(file)
-            sweep = Sweep(file, layout, list(hashers.values()), self._advance)
+            file_pass = FilePass(file, layout, list(hashers.values()), self._advance)
             # These queue behind the other files, so threads share a file only when none is left.
             with suppress(RuntimeError):  # The pool is shutting down.
                 for _ in range(min(self._threads - 1, file.size // file.chunk_size)):
-                    self._pool.submit(sweep.work)
-            sweep.finish()
+                    self._pool.submit(file_pass.work)
+            file_pass.finish()
             file.check_unchanged()
         info = file.info
         digests = {name: f"{name}:{hasher.hexdigest()}" for name, hasher in hashers.items()}
-        scan = FileScan(path, layout.format, info.size, digests[algorithm], info.version)
+        scan = FileResult(path, layout.format, info.size, digests[algorithm], info.version)
         scan.modified_at = info.modified_at
         scan.findings += _digest_findings(scan, digests, record, published)
         scan.findings += layout_findings(path, layout)
-        scan.findings += _sweep_findings(path, layout, sweep)
+        scan.findings += _findings_of_pass(path, layout, file_pass)
         layout.checksums.clear()
         while layout.tensors:  # Each entry is freed as its row is made.
-            scan.tensors.append(tensor_stats(layout.tensors.pop(), sweep.tallies.pop()))
+            scan.tensors.append(tensor_stats(layout.tensors.pop(), file_pass.tallies.pop()))
         scan.tensors.reverse()
         scan.facts = gather_facts(path, layout, scan.tensors)
         return scan
 
 
 def _digest_findings(
-    scan: FileScan,
+    scan: FileResult,
     digests: dict[str, str],
     record: FileRecord | None,
     published: Published | None,
@@ -165,11 +165,11 @@ def layout_findings(path: str, layout: FileLayout) -> Iterator[Finding]:
         yield report(problem.code, path, str(problem), problem.tensor or None)
 
 
-def _sweep_findings(path: str, layout: FileLayout, sweep: Sweep) -> Iterator[Finding]:
-    if sweep.unmeasured:
-        message = f"{sweep.unmeasured:,} of its tensors are views of the same bytes."
+def _findings_of_pass(path: str, layout: FileLayout, file_pass: FilePass) -> Iterator[Finding]:
+    if file_pass.unmeasured:
+        message = f"{file_pass.unmeasured:,} of its tensors are views of the same bytes."
         yield warning("not_inspected", path, message)
-    checks = zip(layout.checksums, sweep.crcs, strict=True)
+    checks = zip(layout.checksums, file_pass.crcs, strict=True)
     for record in [checksum for checksum, crc in checks if checksum.crc != crc][:50]:
         inside = (
             tensor.name

@@ -4,7 +4,7 @@ import re
 from enum import Enum
 from functools import cached_property
 
-from trainkeep.verify.file_result import FileScan, TensorStats
+from trainkeep.verify.file_result import FileResult, TensorStats
 
 
 class Role(Enum):
@@ -85,7 +85,7 @@ _MOST_BESTS = 16  # One for each task, or the top few.
 class Roles:
     """The roles in one file, where a tensor's place says more than its name."""
 
-    def __init__(self, scan: FileScan) -> None:
+    def __init__(self, scan: FileResult) -> None:
         self._scan = scan
         self._models = tuple(scan.facts.models)
 

@@ -10,7 +10,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from trainkeep.verify.file_result import FileScan
+from trainkeep.verify.file_result import FileResult
 from trainkeep.verify.report import Finding, error
 
 _RANK = re.compile(r"(?:rank|shard)\D?[\d_]+|__\d+_\d+\.distcp$")
@@ -27,7 +27,7 @@ class Counters:
     may_skip_steps: bool = False
 
 
-def counters_of(scans: Sequence[FileScan]) -> Counters:
+def counters_of(scans: Sequence[FileResult]) -> Counters:
     facts = [scan.facts for scan in scans]
     trainer = [scan.facts for scan in scans if scan.name == "trainer_state.json"]
     return Counters(
@@ -38,8 +38,8 @@ def counters_of(scans: Sequence[FileScan]) -> Counters:
     )
 
 
-def judge_steps(scans: Sequence[FileScan]) -> Iterator[Finding]:
-    saves: dict[tuple[str, bool], list[FileScan]] = defaultdict(list)
+def judge_steps(scans: Sequence[FileResult]) -> Iterator[Finding]:
+    saves: dict[tuple[str, bool], list[FileResult]] = defaultdict(list)
     for scan in scans:
         directory = re.sub(r"(^|/)mp_rank_[\d_]+$", "", posixpath.dirname(scan.path))
         saves[directory, bool(_BEST_SO_FAR.search(scan.name.lower()))].append(scan)
@@ -49,7 +49,7 @@ def judge_steps(scans: Sequence[FileScan]) -> Iterator[Finding]:
             yield from findings[:1]
 
 
-def _holds_several_saves(files: Sequence[FileScan]) -> bool:
+def _holds_several_saves(files: Sequence[FileResult]) -> bool:
     """Such as best.pt and last.pt: the same tensors twice, and not as the shards of ranks."""
     marks = [
         (scan.tensors[0].name, *_RANK.findall(scan.path))
@@ -59,7 +59,7 @@ def _holds_several_saves(files: Sequence[FileScan]) -> bool:
     return len(set(marks)) < len(marks)
 
 
-def _between_files(directory: str, files: Sequence[FileScan]) -> Iterator[Finding]:
+def _between_files(directory: str, files: Sequence[FileResult]) -> Iterator[Finding]:
     stepped = [scan for scan in files if scan.facts.step is not None]
     for scan in stepped:
         first = next(other for other in stepped if other.facts.step_key == scan.facts.step_key)
@@ -71,7 +71,7 @@ def _between_files(directory: str, files: Sequence[FileScan]) -> Iterator[Findin
             message = f"It is at iteration {scan.facts.step}, which its directory is not."
             yield error("step_mismatch", scan.path, message, "iteration")
 
-    leaders: dict[tuple[str, str], tuple[FileScan, int]] = {}
+    leaders: dict[tuple[str, str], tuple[FileResult, int]] = {}
     for scan in files:
         if re.search("rank|shard", scan.path):
             for optimizer, count in scan.facts.optimizer_steps.items():
@@ -82,7 +82,7 @@ def _between_files(directory: str, files: Sequence[FileScan]) -> Iterator[Findin
                     yield error("step_mismatch", scan.path, message, optimizer or None)
 
 
-def _between_parts(files: Sequence[FileScan]) -> Iterator[Finding]:
+def _between_parts(files: Sequence[FileResult]) -> Iterator[Finding]:
     counters = counters_of(files)
     step = counters.step
     if step is None:
@@ -109,18 +109,18 @@ def _between_parts(files: Sequence[FileScan]) -> Iterator[Finding]:
                 yield error("step_mismatch", scan.path, message, key)
 
 
-def _where(holder: FileScan, scan: FileScan) -> str:
+def _where(holder: FileResult, scan: FileResult) -> str:
     return f"{holder.facts.step_key}" + ("" if holder is scan else f" in {holder.path}")
 
 
-def _accumulation_factors(files: Sequence[FileScan]) -> list[int]:
+def _accumulation_factors(files: Sequence[FileResult]) -> list[int]:
     declared = [scan.facts.settings.get("accumulation") for scan in files]
     usual = [*range(2, 65), 96, 128, 256, 512, 1024]
     return [factor for factor in declared if isinstance(factor, int) and factor > 1] + usual
 
 
 def _explained(
-    step: int, updates: int, factors: list[int], counters: Counters, holder: FileScan
+    step: int, updates: int, factors: list[int], counters: Counters, holder: FileResult
 ) -> bool:
     if -1 <= step - updates <= max(1, _SKIPPED_SHARE * step):
         return True
@@ -137,7 +137,7 @@ def _explained(
     return any(step // k - skipped <= updates <= (step + 1) // k for k in factors)
 
 
-def _could_schedule(ticks: int, counts: list[int], holder: FileScan) -> bool:
+def _could_schedule(ticks: int, counts: list[int], holder: FileResult) -> bool:
     """Behind may be by epoch. Ahead may be by process, as Accelerate ticks, or by a lost count."""
     if ticks <= max(counts) + 1 or (len(counts) == 1 and holder.facts.epoch):
         return True

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator
 
 from trainkeep.formats.dtypes import is_float
-from trainkeep.verify.file_result import NO_DATA, FileScan, TensorStats
+from trainkeep.verify.file_result import NO_DATA, FileResult, TensorStats
 from trainkeep.verify.numbers import EXTREME
 from trainkeep.verify.report import Finding, error, note
 from trainkeep.verify.roles import Role, Roles, role_of
@@ -20,7 +20,7 @@ _FEWEST_BLANK_WEIGHTS = 3
 _LEARNT_FACTOR = re.compile(r"(logit_|layer_)?scale|temperature|t_prime")
 
 
-def judge_values(scan: FileScan) -> Iterator[Finding]:
+def judge_values(scan: FileResult) -> Iterator[Finding]:
     roles = Roles(scan)
     for tensor in scan.tensors:
         yield from _placeholder(scan, tensor)
@@ -96,7 +96,7 @@ def _is_sentinel(size: float) -> bool:
     return any(math.isclose(size, chosen, rel_tol=0.004) for chosen in (*rounds, *limits))
 
 
-def _placeholder(scan: FileScan, tensor: TensorStats) -> Iterator[Finding]:
+def _placeholder(scan: FileResult, tensor: TensorStats) -> Iterator[Finding]:
     if tensor.offset == NO_DATA:
         problem = "It was saved from the meta device, and has no data."
     elif list(tensor.shape) == [0] and not _ONE_RANKS_PART.search(scan.path):
@@ -109,7 +109,7 @@ def _placeholder(scan: FileScan, tensor: TensorStats) -> Iterator[Finding]:
         yield error("placeholder_tensor", scan.path, problem, tensor.name)
 
 
-def _blank(scan: FileScan) -> Iterator[Finding]:
+def _blank(scan: FileResult) -> Iterator[Finding]:
     """Any one tensor may start at zero, but not all of a model: that is space never written."""
     if any(tensor.fingerprint or tensor.magnitude for tensor in scan.tensors):
         return

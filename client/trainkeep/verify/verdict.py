@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 
 from trainkeep.verify.baseline import judge_against
 from trainkeep.verify.completeness import directories, judge_completeness
-from trainkeep.verify.file_result import FileScan
+from trainkeep.verify.file_result import FileResult
 from trainkeep.verify.frameworks import format_of, judge_resume, note_unparsed
 from trainkeep.verify.inventory import Inventory
 from trainkeep.verify.profiles import Profile, make_profile
@@ -19,7 +19,7 @@ _ORDER = ("error", "warning", "info")
 
 def judge(
     inventory: Inventory,
-    scans: Sequence[FileScan],
+    scans: Sequence[FileResult],
     baseline: Profile | Finding | None,
     step: int | None,
     same_layout: bool,
