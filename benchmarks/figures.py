@@ -27,7 +27,7 @@ ATTEMPTS_A_RUN = 40
 def build(name, node_count, incident_count):
     from django.utils import timezone
 
-    from kb.inventory import ensure_fleet, ensure_nodes
+    from kb.fleet.inventory import ensure_fleet, ensure_nodes
     from kb.models.incident import Incident, IncidentNode
     from kb.models.run import Run
     from registry.models.attempt import Attempt
@@ -87,8 +87,8 @@ def timed(work, *arguments):
 
 
 def measure(fleet):
-    from workers.figures.snapshots import refresh
-    from workers.models.snapshot import RunSnapshot
+    from registry.models.snapshot import RunSnapshot
+    from registry.reliability.snapshots import refresh
 
     RunSnapshot.objects.all().delete()
     cold = timed(refresh, fleet)

@@ -95,7 +95,7 @@ def crash_loop(api):
 
 
 def rotated_records(api, root, database):
-    from registry.compaction import compact, uncompacted
+    from registry.checkpoints.compaction import compact, uncompacted
 
     def size():
         with contextlib.closing(sqlite3.connect(database)) as connection:

@@ -6,17 +6,17 @@ from datetime import timedelta
 from django.db import connection, transaction
 from django.utils import timezone
 
-from frontend.demo_history.cast import FAULTS
-from kb.budgets import DEFAULT_SECONDS
-from kb.inventory import ensure_nodes
+from kb.fleet.budgets import DEFAULT_SECONDS
+from kb.fleet.inventory import ensure_nodes
 from kb.models.fleet import Fleet
 from kb.models.incident import Incident, IncidentNode, IncidentTerms
 from kb.models.run import Run
 from kb.search.words import index_terms
 from registry.models.attempt import Attempt
 from registry.models.checkpoint import Checkpoint, Copy
+from registry.reliability.snapshots import refresh
 from registry.resume.state import refresh_state
-from workers.figures.snapshots import refresh
+from trainkeep_site.demo.history.definitions import FAULTS
 
 FLEET, LONGEST_RUN = "large", "run-0"
 NODES, RUNS, SAVES_AN_ATTEMPT = 12_500, 200, 100

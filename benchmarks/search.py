@@ -34,8 +34,8 @@ QUERIES = {
 def fill(count: int) -> None:
     from django.db import connection
 
+    from kb.fleet.inventory import ensure_fleet
     from kb.incidents import PastIncident, store_history
-    from kb.inventory import ensure_fleet
     from kb.models.incident import Incident
 
     rng, start, records = random.Random(0), datetime(2024, 1, 1, tzinfo=UTC), []

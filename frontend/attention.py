@@ -11,18 +11,19 @@ from django.urls import reverse
 from django.utils import timezone
 
 from frontend import formats
-from kb import incidents, jobs
-from kb.budgets import running_phase
+from kb import incidents
+from kb.fleet.budgets import running_phase
 from kb.models.incident import Incident
 from registry.drills.schedules import overdue_schedules
 from registry.models.attempt import Attempt
 from registry.models.drill import Drill
 from registry.models.resume import ResumeState
 from registry.models.taint import TaintScope
+from registry.reliability.pool import short_pools
 from registry.rules.resume import Outcome
 from registry.verification.queue import verification_lag
 from trainkeep.causes import CAUSES
-from workers.figures.pool import short_pools
+from trainkeep_site.core import jobs
 
 _EACH_KIND = 6
 _WORRYING_WAIT = timedelta(minutes=10)

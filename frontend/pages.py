@@ -17,10 +17,10 @@ from django.utils.cache import add_never_cache_headers
 from django.utils.http import content_disposition_header, url_has_allowed_host_and_scheme
 from django.views.decorators.http import require_http_methods
 
-from kb.masking.notice import collect_masked
 from trainkeep.errors import TrainkeepError
 from trainkeep.times import TimeError, parse_zone
 from trainkeep_site.core import authority
+from trainkeep_site.core.masking.notice import collect_masked
 
 View = Callable[..., HttpResponseBase]
 ZONE_COOKIE = "trainkeep_zone"

@@ -2,9 +2,6 @@
 
 from django.dispatch import Signal
 
-# After commit, for a job that is due at once.
-job_enqueued = Signal()
-
 # Inside the transaction, once the incident and its nodes are stored or changed in any way.
 # Arguments: incident, created.
 incident_changed = Signal()

@@ -9,3 +9,5 @@ class RegistryConfig(AppConfig):
 
     def ready(self) -> None:
         load_modules("registry.receivers")
+        from registry import notifications  # noqa: F401
+        from registry.attempts import failures  # noqa: F401

@@ -6,13 +6,13 @@ from django.core.exceptions import ValidationError
 from django.db import transaction
 from django.utils import timezone
 
-from kb import jobs
-from kb.locks import lock_history
 from kb.models.run import Run
 from registry.models.checkpoint import Checkpoint, Copy
 from registry.models.policy import RunEvent, RunPolicy
 from registry.rules.retention import MIN_KEPT
 from registry.signals import safety_changed
+from trainkeep_site.core import jobs
+from trainkeep_site.core.locks import lock_history
 
 SETTINGS = (
     "accept_pending",

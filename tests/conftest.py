@@ -10,11 +10,11 @@ from django.utils import timezone
 from hypothesis.internal.conjecture import providers
 from rest_framework.test import APIClient
 
-from kb import jobs
-from kb.models.job import Job, Worker
 from tests.support import services
 from tests.support.server import Server
 from trainkeep_site.accounts.tokens import create_token
+from trainkeep_site.core import jobs
+from trainkeep_site.core.models.job import Job, Worker
 from workers.runtime.handlers import run_handler
 from workers.runtime.presence import Presence
 

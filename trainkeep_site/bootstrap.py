@@ -81,8 +81,8 @@ def pending_migrations() -> list[str]:
 def _migrate() -> None:
     from django.core.management import call_command
 
-    from kb.installation import remember_location
-    from registry.history import finish_upgrade
+    from registry.history.updates import finish_upgrade
+    from trainkeep_site.core.installation import remember_location
 
     with _migration_lock():
         if pending_migrations():

@@ -13,13 +13,13 @@ from django.db import connection, transaction
 from django.db.models import F, Min
 from django.utils import timezone
 
-from kb import installation, jobs
-from kb.models.job import Job
 from kb.models.notification import Channel
 from trainkeep import storage
 from trainkeep._version import __version__
 from trainkeep_site.bootstrap import pending_migrations
+from trainkeep_site.core import installation, jobs
 from trainkeep_site.core.config import config, config_path, unknown_keys
+from trainkeep_site.core.models.job import Job
 from trainkeep_site.torch_probe import probe_torch
 from workers.drills.recipes import load_recipes
 from workers.runtime.app import check_broker

@@ -13,15 +13,15 @@ from prometheus_client.core import GaugeMetricFamily
 from prometheus_client.registry import Collector
 from rest_framework.request import Request
 
-from kb import installation, jobs
-from kb.api._downloads import Download
-from kb.api.base import ApiView
 from kb.models.fleet import Fleet, Node
-from kb.models.job import Job
 from kb.models.run import Run
 from registry.models.attempt import Attempt
 from registry.models.checkpoint import Checkpoint
-from workers.figures import pool, snapshots
+from registry.reliability import pool, snapshots
+from trainkeep_site.core import installation, jobs
+from trainkeep_site.core.api.base import ApiView
+from trainkeep_site.core.api.downloads import Download
+from trainkeep_site.core.models.job import Job
 
 # Runs that have been quiet for longer are left out, or the series would only ever grow.
 _RECENT = timedelta(days=7)

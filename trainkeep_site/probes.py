@@ -5,7 +5,7 @@ from django.db import DatabaseError, InterfaceError
 from django.http import HttpRequest, JsonResponse
 from django.views.decorators.http import require_safe
 
-from kb.models.job import Worker
+from trainkeep_site.core.models.job import Worker
 
 
 @login_not_required

@@ -32,10 +32,11 @@ INSTALLED_APPS = [
     "drf_spectacular",
     "drf_spectacular_sidecar",
     "trainkeep_site",
+    "trainkeep_site.core",
     "trainkeep_site.accounts",
     "kb",
     "registry",
-    "workers",
+    "workers",  # It has no models now, but its migrations made tables that `registry` owns.
     "frontend",
 ]
 MIDDLEWARE = [

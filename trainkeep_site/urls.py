@@ -11,7 +11,7 @@ from trainkeep_site.metrics import Metrics
 
 api_routes = [
     route
-    for app in ("registry", "kb", "workers", "trainkeep_site")
+    for app in ("registry", "kb", "trainkeep_site")
     for module in load_modules(f"{app}.api")
     for route in getattr(module, "urlpatterns", ())
 ]

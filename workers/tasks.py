@@ -9,22 +9,22 @@ from dataclasses import dataclass
 from datetime import timedelta
 from enum import StrEnum
 
-from kb.jobs import Lease
-from kb.models.job import Job
 from trainkeep_site.core.config import config
+from trainkeep_site.core.jobs import Lease
+from trainkeep_site.core.models.job import Job
 from workers.jobs import (
     compact_records,
     date_surplus,
     delete_files,
     deliver,
     drill,
-    figures,
-    figures_due,
     forget_finished,
     forget_telemetry,
     game_day_inject,
     game_day_reminders,
+    metrics_due,
     node_command,
+    refresh_metrics,
     refresh_resume_state,
     retention,
     roll_up_telemetry,
@@ -61,8 +61,8 @@ TASKS: dict[str, Task] = {
     "delete_files": Task(delete_files.run, Category.LONG, give_up=delete_files.give_up),
     "deliver": Task(deliver.run, give_up=deliver.give_up),
     "drill": Task(drill.run, Category.DRILL, give_up=drill.give_up),
-    "figures": Task(figures.run, Category.LONG),
-    "figures_due": Task(figures_due.run, every=timedelta(minutes=1)),
+    "figures": Task(refresh_metrics.run, Category.LONG),
+    "figures_due": Task(metrics_due.run, every=timedelta(minutes=1)),
     "forget_finished": Task(forget_finished.run, every=timedelta(hours=1)),
     "forget_telemetry": Task(forget_telemetry.run, every=timedelta(hours=1)),
     "game_day_inject": Task(game_day_inject.run),

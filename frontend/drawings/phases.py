@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from datetime import datetime
 
-from kb.budgets import PHASE_ENDS, Phase, phases, running_phase
+from kb.fleet.budgets import PHASE_ENDS, Phase, phases, running_phase
 from kb.models.incident import Incident
 
 # Where every budget's mark stands. On one scale, a phase of days would flatten the others.

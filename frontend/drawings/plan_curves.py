@@ -3,8 +3,8 @@
 from typing import Any
 
 from frontend.charts import Axis, Chart, Series
+from registry.reliability.schemas import Plan
 from trainkeep.reliability import HOUR, daly_interval, efficiency
-from workers.figures.shapes import Plan
 
 _ETTR = Axis("Expected ETTR", "percent", from_zero=False, most=1)
 

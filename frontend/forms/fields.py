@@ -11,7 +11,7 @@ from django.urls import reverse_lazy
 from django.utils import timezone
 
 from frontend import formats
-from kb.inventory import node_names
+from kb.fleet.inventory import node_names
 from trainkeep.diagnose.reading import LogError, find_encoding
 from trainkeep.times import TimeError, parse_duration, parse_time
 

@@ -1,7 +1,7 @@
 from django import forms
 
 from frontend.forms.fields import Text, TypedTime
-from workers.models.game_day import Scenario
+from registry.models.game_day import Scenario
 
 
 class GameDayForm(forms.Form):

@@ -12,7 +12,7 @@ from frontend.forms.fields import (
     optional_choice,
     record_id,
 )
-from kb.budgets import TIMES
+from kb.fleet.budgets import TIMES
 from kb.incidents.logs import MAX_LOG_BYTES
 from kb.incidents.rules import MAX_TITLE_LENGTH, WINDOW
 from kb.models.incident import Incident

@@ -17,17 +17,17 @@ from markdown_it import MarkdownIt
 
 from frontend import formats, navigation
 from frontend.charts import Chart
-from frontend.figures import SYNTHETIC_FLEET
 from frontend.glossary import GLOSSARY
+from frontend.metrics import SYNTHETIC_FLEET
 from frontend.tones import SHAPES, tone_of
-from kb.budgets import TIMES, phases
+from kb.fleet.budgets import TIMES, phases
 from kb.incidents.rules import WINDOW
-from kb.installation import WHAT_IS_OFF, why_inactive
 from kb.models.fleet import Fleet
 from kb.models.incident import Incident
 from registry.models.checkpoint import Checkpoint, DrillState
 from trainkeep import hostlist
 from trainkeep.causes import CAUSES
+from trainkeep_site.core.installation import WHAT_IS_OFF, why_inactive
 
 register = template.Library()
 

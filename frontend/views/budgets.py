@@ -5,10 +5,10 @@ from django.http import HttpRequest, HttpResponseBase
 from django.shortcuts import get_object_or_404, render
 from django.urls import path, reverse
 
-from frontend.figures import fleets_in_order
 from frontend.forms.fleets import BudgetForm
+from frontend.metrics import fleets_in_order
 from frontend.pages import actor, form_page, page, posted, run_form
-from kb import budgets
+from kb.fleet import budgets
 from kb.models.fleet import Fleet
 from trainkeep.causes import CAUSES
 

@@ -11,13 +11,15 @@ from frontend.forms.registry import CheckpointFilters, ReasonForm
 from frontend.ladder import ladder
 from frontend.pages import actor, button, chosen, form_page, page, posted, run_form
 from frontend.paging import paginate
-from kb.errors import Conflict
-from registry import lineage, marks, policies
+from registry import policies
+from registry.checkpoints import pins
+from registry.history import lineage
 from registry.models.checkpoint import Checkpoint, DrillState, Manifest
 from registry.models.drill import Witness
 from registry.models.policy import AcceptedFinding
 from registry.verification import criteria
 from registry.verification.queue import request_verification, verification_progress
+from trainkeep_site.core.errors import Conflict
 
 _ONLY = {
     "safe": Checkpoint.SAFE,
@@ -76,7 +78,7 @@ def verify(request: HttpRequest, pk: uuid.UUID) -> str:
 @button()
 def pin(request: HttpRequest, pk: uuid.UUID) -> str:
     pinned = request.POST.get("pinned") == "yes"
-    marks.set_pinned(get_object_or_404(Checkpoint, pk=pk), pinned, actor=actor(request))
+    pins.set_pinned(get_object_or_404(Checkpoint, pk=pk), pinned, actor=actor(request))
     return "Pinned: retention will keep it." if pinned else "Unpinned."
 
 

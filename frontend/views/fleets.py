@@ -8,15 +8,15 @@ from django.http import HttpRequest, HttpResponseBase
 from django.shortcuts import get_object_or_404, render
 from django.urls import path, reverse
 
-from frontend.drawings import figure_charts
+from frontend.drawings import metric_charts
 from frontend.drawings.node_map import draw_nodes
-from frontend.figures import fleet_figures, fleets_in_order, with_figures
 from frontend.forms.fleets import FleetForm, NewFleetForm
+from frontend.metrics import fleet_figures, fleets_in_order, with_figures
 from frontend.pages import button, form_page, page, posted, run_form
 from frontend.paging import paginate
-from kb import fleets, inventory
-from kb.locks import lock_history
+from kb.fleet import fleets, inventory
 from kb.models.fleet import Fleet, FleetSize
+from trainkeep_site.core.locks import lock_history
 
 
 @page()
@@ -32,8 +32,8 @@ def failures(request: HttpRequest, name: str) -> HttpResponseBase:
     context = fleet_figures(fleet, "reliability", "nodes")
     context.update(fleet=fleet, map=draw_nodes(fleet, context.pop("nodes", {})))
     if reliability := context.get("reliability"):
-        context["pareto"] = figure_charts.pareto(reliability)
-        context["trend"] = figure_charts.mtbf_over_time(reliability)
+        context["pareto"] = metric_charts.pareto(reliability)
+        context["trend"] = metric_charts.mtbf_over_time(reliability)
     return render(request, "frontend/fleets/failures.html", context)
 
 
@@ -42,7 +42,7 @@ def losses(request: HttpRequest, name: str) -> HttpResponseBase:
     fleet = get_object_or_404(Fleet, name=name)
     context = {"fleet": fleet, **fleet_figures(fleet, "ettr")}
     if ettr := context.get("ettr"):
-        context.update(daily=figure_charts.daily_ettr(ettr), losses=figure_charts.losses(ettr))
+        context.update(daily=metric_charts.daily_ettr(ettr), losses=metric_charts.losses(ettr))
     return render(request, "frontend/fleets/losses.html", context)
 
 

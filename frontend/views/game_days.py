@@ -9,8 +9,8 @@ from frontend.forms.game_days import GameDayForm, InjectionForm
 from frontend.pages import actor, button, form_page, has_role, page, posted, run_form
 from frontend.paging import paginate
 from kb.models.run import Run
-from workers import game_days
-from workers.models.game_day import GameDay, Scenario
+from registry import game_days
+from registry.models.game_day import GameDay, Scenario
 
 
 @page()

@@ -6,8 +6,8 @@ from django.shortcuts import render
 from django.urls import path
 
 from frontend.attention import needs_attention
-from frontend.drawings.figure_charts import daily_ettr
-from frontend.figures import fleets_in_order, with_figures
+from frontend.drawings.metric_charts import daily_ettr
+from frontend.metrics import fleets_in_order, with_figures
 from frontend.pages import page
 from kb.models.run import Run
 

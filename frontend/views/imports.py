@@ -5,9 +5,9 @@ from django.urls import path
 
 from frontend.forms.imports import ImportForm
 from frontend.pages import actor, form_page, posted, show_error
-from kb.masking.notice import collect_masked
 from registry.importers import FORMATS, import_file
 from trainkeep.errors import TrainkeepError
+from trainkeep_site.core.masking.notice import collect_masked
 
 
 @form_page()

@@ -16,16 +16,16 @@ from frontend.forms.incidents import CommentForm, DismissForm, IncidentFilters, 
 from frontend.pages import actor, as_download, button, chosen, form_page, page, posted, run_form
 from frontend.paging import paginate
 from kb import incidents
-from kb.budgets import PHASE_ENDS
-from kb.errors import Conflict
-from kb.exporting import EXPORTERS
+from kb.exports.exporting import EXPORTERS
+from kb.exports.postmortem import postmortem
+from kb.fleet.budgets import PHASE_ENDS
 from kb.models.incident import Incident
-from kb.postmortem import postmortem
 from kb.runbooks import runbook_for
 from kb.search.similar import similar_to
 from registry import taint
 from registry.models.resume import ResumeState
 from registry.resume import resume_point
+from trainkeep_site.core.errors import Conflict
 
 _CONTENT_TYPES = {"csv": "text/csv; charset=utf-8", "json": "application/json"}
 

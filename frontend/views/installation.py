@@ -2,7 +2,7 @@ from django.http import HttpRequest
 from django.urls import path
 
 from frontend.pages import actor, button
-from trainkeep_site.backups.activation import activate
+from registry.activation import activate
 
 
 @button("admin")

@@ -4,14 +4,15 @@ from django.http import FileResponse, HttpRequest, HttpResponseBase
 from django.shortcuts import get_object_or_404, render
 from django.urls import path, reverse
 
-from frontend.figures import with_figures
 from frontend.forms.fleets import NodeCheckForm, NodeFilters, NodeStateForm
+from frontend.metrics import with_figures
 from frontend.pages import actor, chosen, form_page, page, posted, run_form
 from frontend.paging import paginate
-from kb import incidents, nodes
-from kb.evidence_pack import evidence_pack
+from kb import incidents
+from kb.exports.evidence_pack import evidence_pack
+from kb.fleet import nodes
 from kb.models.fleet import Node, NodeCheck
-from workers.figures.reliability import node_reliability
+from registry.reliability.mtbf import node_reliability
 
 
 @page()

@@ -6,13 +6,13 @@ from django.shortcuts import get_object_or_404, render
 from django.urls import path
 
 from frontend.drawings.plan_curves import ettr_by_interval, ettr_by_size
-from frontend.figures import fleet_figures
 from frontend.formats import duration
 from frontend.forms.planner import PlannerForm
+from frontend.metrics import fleet_figures
 from frontend.pages import page, show_error
 from kb.models.fleet import Fleet
+from registry.reliability.plan import plan_defaults, what_if
 from trainkeep.reliability import DEFAULT_OBJECTIVE
-from workers.figures.plan import plan_defaults, what_if
 
 _DURATIONS = ("node_mtbf", "save", "recovery", "repair")
 _UNSOURCED = {"gpus": 8192, "objective": f"{DEFAULT_OBJECTIVE * 100:g}"}

@@ -7,8 +7,8 @@ from django.urls import path, reverse
 from frontend.forms.knowledge import RunbookForm
 from frontend.pages import actor, form_page, page, run_form
 from kb import runbooks
-from kb.errors import Conflict
 from trainkeep.causes import CAUSES
+from trainkeep_site.core.errors import Conflict
 
 
 @page()

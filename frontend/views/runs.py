@@ -5,24 +5,24 @@ from django.http import HttpRequest, HttpResponseBase
 from django.shortcuts import get_object_or_404, render
 from django.urls import path
 
-from frontend.drawings.figure_charts import losses
+from frontend.drawings.metric_charts import losses
 from frontend.drawings.run_history import draw_history
 from frontend.drawings.step_times import step_times_chart
-from frontend.figures import fleet_figures
 from frontend.forms.registry import HistoryWindow, RunFilters
+from frontend.metrics import fleet_figures
 from frontend.pages import actor, button, chosen, page
 from frontend.paging import paginate
 from kb.models.incident import Incident
 from kb.models.run import Run
 from registry import policies
+from registry.attempts.starts import standing_alarms
 from registry.drills.schedules import schedule_of
 from registry.models.attempt import Attempt
 from registry.models.checkpoint import Checkpoint
+from registry.models.snapshot import RunSnapshot
 from registry.models.telemetry import StepTimes
 from registry.resume import resume_point
-from registry.starts import standing_alarms
 from registry.verification.queue import verification_lag
-from workers.models.snapshot import RunSnapshot
 
 
 @page()

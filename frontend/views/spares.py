@@ -8,16 +8,16 @@ from django.http import HttpRequest, HttpResponseBase
 from django.shortcuts import get_object_or_404, render
 from django.urls import path, reverse
 
-from frontend.drawings.figure_charts import spare_policy
-from frontend.figures import fleet_figures
+from frontend.drawings.metric_charts import spare_policy
 from frontend.forms.fleets import ReserveForm, SwapForm
+from frontend.metrics import fleet_figures
 from frontend.pages import actor, form_page, page, posted, run_form
 from frontend.paging import paginate
-from kb import inventory, nodes
-from kb.locks import lock_history
+from kb.fleet import inventory, nodes
 from kb.models.fleet import Fleet, Node
 from kb.models.incident import Incident
-from workers.figures import pool, swaps
+from registry.reliability import pool, swaps
+from trainkeep_site.core.locks import lock_history
 
 _MOST_RESERVED_AT_ONCE = 500
 

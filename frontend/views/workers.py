@@ -5,9 +5,9 @@ from django.urls import path
 
 from frontend.pages import page
 from frontend.paging import paginate
-from kb import jobs
-from kb.models.job import Job, Worker
 from registry.verification.queue import verification_lag
+from trainkeep_site.core import jobs
+from trainkeep_site.core.models.job import Job, Worker
 
 
 @page()

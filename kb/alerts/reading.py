@@ -11,13 +11,13 @@ from django.utils import timezone
 
 from kb.importers.causes import cause_from_words
 from kb.incidents.rules import MAX_TITLE_LENGTH
-from kb.masking.values import masked
 from kb.models.fleet import Node
-from kb.names import MAX_NAME_LENGTH, NODE_NAME
-from kb.text import storable
 from trainkeep.causes import CAUSES
 from trainkeep.diagnose import Diagnosis, diagnose
 from trainkeep.times import TimeError, parse_duration, parse_time
+from trainkeep_site.core.masking.values import masked
+from trainkeep_site.core.names import MAX_NAME_LENGTH, NODE_NAME
+from trainkeep_site.core.text import storable
 
 _HOST_LABELS = ("node", "hostname", "Hostname", "nodename", "kubernetes_node", "host", "instance")
 _NOT_A_HOST = re.compile(r"localhost.*|127\..*|0\.0\.0\.0|.*-exporter(?:-.*)?")

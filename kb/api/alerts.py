@@ -8,10 +8,10 @@ from rest_framework import serializers
 from rest_framework.request import Request
 from rest_framework.response import Response
 
-from kb.alerts import receive_alerts
-from kb.api.base import ApiView
-from kb.api.fields import Body, Name
-from kb.names import check_name
+from kb.alerts.receiving import receive_alerts
+from trainkeep_site.core.api.base import ApiView
+from trainkeep_site.core.api.fields import Body, Name
+from trainkeep_site.core.names import check_name
 
 
 class AlertmanagerDelivery(serializers.Serializer):

@@ -9,10 +9,10 @@ from rest_framework import serializers
 from rest_framework.request import Request
 from rest_framework.response import Response
 
-from kb.api.base import ApiView
-from kb.api.fields import Body, Id, Name
 from kb.models.notification import Channel, Delivery
 from kb.notifications import EVENTS, channels
+from trainkeep_site.core.api.base import ApiView
+from trainkeep_site.core.api.fields import Body, Id, Name
 
 
 class ChannelEdit(Body):

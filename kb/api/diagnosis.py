@@ -9,10 +9,10 @@ from rest_framework.response import Response
 from rest_framework.settings import api_settings
 
 from kb import signatures
-from kb.api._uploads import BINARY, WholeBody, uploads
-from kb.api.base import ApiView
-from kb.api.fields import Body, LogText
 from trainkeep.causes import CAUSES
+from trainkeep_site.core.api.base import ApiView
+from trainkeep_site.core.api.fields import Body, LogText
+from trainkeep_site.core.api.uploads import BINARY, WholeBody, uploads
 
 
 class LogOptions(Body):

@@ -9,15 +9,15 @@ from rest_framework import serializers
 from rest_framework.request import Request
 from rest_framework.response import Response
 
-from kb import fleets
-from kb.api._lookups import fleet_named
-from kb.api.base import ApiView
-from kb.api.fields import Body, Number, Time
-from kb.budgets import PHASE_ENDS, FleetBudgets, set_budget
-from kb.inventory import ensure_fleet
-from kb.locks import lock_history
+from kb.api.lookups import fleet_named
+from kb.fleet import fleets
+from kb.fleet.budgets import PHASE_ENDS, FleetBudgets, set_budget
+from kb.fleet.inventory import ensure_fleet
 from kb.models.fleet import Fleet, FleetSize
 from trainkeep.causes import CAUSES
+from trainkeep_site.core.api.base import ApiView
+from trainkeep_site.core.api.fields import Body, Number, Time
+from trainkeep_site.core.locks import lock_history
 
 
 class FleetEdit(Body):

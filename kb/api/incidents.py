@@ -8,17 +8,17 @@ from rest_framework.request import Request
 from rest_framework.response import Response
 
 from kb import incidents
-from kb.api._incident_shapes import (
+from kb.api.incident_serializers import (
     IncidentEdit,
     IncidentFilter,
     IncidentShape,
     NewIncident,
     TimelineEntryShape,
 )
-from kb.api._incident_view import IncidentView
-from kb.api.fields import Body, Hosts, Id, Text, Time
-from kb.idempotency import request_digest
+from kb.api.incident_view import IncidentView
 from kb.incidents.reports import JOINED_SOURCES
+from trainkeep_site.core.api.fields import Body, Hosts, Id, Text, Time
+from trainkeep_site.core.idempotency import request_digest
 
 
 class Dismissal(Body):

@@ -10,10 +10,10 @@ from rest_framework import serializers
 from rest_framework.request import Request
 from rest_framework.response import Response
 
-from kb.api._downloads import Download
-from kb.api._incident_view import IncidentView
-from kb.postmortem import postmortem
+from kb.api.incident_view import IncidentView
+from kb.exports.postmortem import postmortem
 from kb.search.similar import similar_to
+from trainkeep_site.core.api.downloads import Download
 
 
 class SimilarShape(serializers.Serializer):

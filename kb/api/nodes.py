@@ -9,17 +9,17 @@ from rest_framework import serializers
 from rest_framework.request import Request
 from rest_framework.response import Response
 
-from kb import nodes
-from kb.api._downloads import Download
-from kb.api._lookups import node_named
-from kb.api.base import ApiView
-from kb.api.fields import Body, Name, Text
-from kb.evidence_pack import evidence_pack
-from kb.inventory import ensure_fleet, ensure_nodes
-from kb.locks import lock_history
+from kb.api.lookups import node_named
+from kb.exports.evidence_pack import evidence_pack
+from kb.fleet import nodes
+from kb.fleet.inventory import ensure_fleet, ensure_nodes
 from kb.models.fleet import Fleet, Node, NodeEvent
-from kb.names import check_node_name
 from trainkeep import hostlist
+from trainkeep_site.core.api.base import ApiView
+from trainkeep_site.core.api.downloads import Download
+from trainkeep_site.core.api.fields import Body, Name, Text
+from trainkeep_site.core.locks import lock_history
+from trainkeep_site.core.names import check_node_name
 
 
 class FleetFilter(Body):

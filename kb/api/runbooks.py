@@ -8,10 +8,10 @@ from rest_framework.request import Request
 from rest_framework.response import Response
 
 from kb import runbooks
-from kb.api.base import ApiView
-from kb.api.fields import Body, Text
 from kb.models.runbook import Runbook
 from trainkeep.causes import CAUSES
+from trainkeep_site.core.api.base import ApiView
+from trainkeep_site.core.api.fields import Body, Text
 
 
 class RunbookShape(serializers.ModelSerializer):

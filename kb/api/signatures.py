@@ -10,11 +10,11 @@ from rest_framework.request import Request
 from rest_framework.response import Response
 
 from kb import signatures
-from kb.api.base import ApiView
-from kb.api.fields import Body, Id
 from kb.models.incident import Incident
 from kb.models.signature import UserSignature
 from trainkeep.causes import CAUSES
+from trainkeep_site.core.api.base import ApiView
+from trainkeep_site.core.api.fields import Body, Id
 
 
 class SignatureEdit(Body):

@@ -11,7 +11,7 @@ from typing import Any
 
 from django.core.exceptions import ValidationError
 
-from kb.fleets import MAX_SIZE
+from kb.fleet.fleets import MAX_SIZE
 from trainkeep.diagnose import LogError
 from trainkeep.diagnose.reading import find_encoding
 from trainkeep.errors import TrainkeepError

@@ -2,7 +2,7 @@
 
 import re
 
-from kb.budgets import TIMES
+from kb.fleet.budgets import TIMES
 from kb.importers.tables import key_of
 
 FORMAT = "trainkeep-incidents"

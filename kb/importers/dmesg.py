@@ -9,6 +9,7 @@ from django.core.exceptions import ValidationError
 from django.db.models import Q
 from django.utils import timezone
 
+from kb.fleet.inventory import ensure_fleet, known_fleet
 from kb.importers.base import (
     MAX_FILE_BYTES,
     Options,
@@ -20,15 +21,14 @@ from kb.importers.base import (
 )
 from kb.importers.storing import add_sample, store_incidents, without_known_end
 from kb.incidents import PastIncident
-from kb.inventory import ensure_fleet, known_fleet
 from kb.models.incident import Incident
-from kb.names import check_node_name
 from kb.signatures import enabled_signatures
-from kb.text import counted
 from trainkeep.causes import HARDWARE_CAUSES
 from trainkeep.diagnose import LogError
 from trainkeep.diagnose.episodes import QUIET, Episode, split_episodes, telling_events
 from trainkeep.diagnose.events import Event
+from trainkeep_site.core.names import check_node_name
+from trainkeep_site.core.text import counted
 
 OPTIONS = ("fleet", "node", "boot", "zone", "dates", "encoding")
 MAX_EPISODES = 10_000

@@ -11,18 +11,18 @@ from typing import Any
 
 from django.core.exceptions import ValidationError
 
-from kb.fleets import update_fleet
+from kb.fleet.fleets import update_fleet
+from kb.fleet.inventory import DEFAULT_FLEET, ensure_fleet, ensure_run
 from kb.importers import columns
 from kb.importers.base import Options, Outcome, Problems, Store, quote, record_id, refuse
 from kb.importers.rows import OTHER, ReadRow, read_row
 from kb.importers.storing import add_sample, extend_history, record_size, store_incidents
 from kb.importers.tables import Row, TimeReader, find_table, key_of, named_rows
 from kb.importers.text import decode, decode_table, json_document, json_records
-from kb.inventory import DEFAULT_FLEET, ensure_fleet, ensure_run
 from kb.models.fleet import Fleet
 from kb.models.incident import Incident
 from kb.models.run import Run
-from kb.text import counted, storable
+from trainkeep_site.core.text import counted, storable
 
 OPTIONS = ("fleet", "nodes", "start", "zone", "dates", "encoding")
 _UNIT = re.compile(r"\s*[(\[]([^()\[\]]{1,40})[)\]]\s*$")

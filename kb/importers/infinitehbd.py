@@ -8,6 +8,7 @@ from typing import Any
 
 from django.core.exceptions import ValidationError
 
+from kb.fleet.inventory import ensure_fleet
 from kb.importers.base import Options, Outcome, Problems, Store, quote, record_id, refuse
 from kb.importers.causes import cause_from_words
 from kb.importers.storing import add_sample, extend_history, record_size, store_incidents
@@ -15,10 +16,9 @@ from kb.importers.tables import key_of
 from kb.importers.text import decode, json_records
 from kb.incidents import PastIncident
 from kb.incidents.rules import clean_title
-from kb.inventory import ensure_fleet
 from kb.models.incident import Incident
-from kb.names import check_node_name
-from kb.text import counted, storable
+from trainkeep_site.core.names import check_node_name
+from trainkeep_site.core.text import counted, storable
 
 OPTIONS = ("fleet", "nodes", "start", "zone", "dates", "encoding")
 _MAX_DAYS = 36_500

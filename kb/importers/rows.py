@@ -10,7 +10,7 @@ from typing import Any
 from django.core.exceptions import ValidationError
 from rest_framework import serializers
 
-from kb.api.fields import MAX_STEP, Document
+from kb.fleet.inventory import node_names
 from kb.importers.base import quote
 from kb.importers.causes import cause_from_words
 from kb.importers.columns import FLAG_COLUMNS, STILL_DOWN, TEXT_COLUMNS, TIME_COLUMNS
@@ -18,11 +18,11 @@ from kb.importers.storing import without_known_end
 from kb.importers.tables import TimeReader, key_of
 from kb.incidents import PastIncident
 from kb.incidents.rules import MAX_TITLE_LENGTH, check_incident, clean_title
-from kb.inventory import node_names
 from kb.models.incident import Incident
-from kb.names import check_name
-from kb.text import clean_text
 from trainkeep.causes import CAUSES
+from trainkeep_site.core.api.fields import MAX_STEP, Document
+from trainkeep_site.core.names import check_name
+from trainkeep_site.core.text import clean_text
 
 # Marks a column that is none of ours. Its value is kept in the incident's details.
 OTHER = "other:"

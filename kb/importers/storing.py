@@ -5,7 +5,7 @@ from datetime import datetime
 
 from django.db.models import Max
 
-from kb import fleets
+from kb.fleet import fleets
 from kb.importers.base import SAMPLE_ROWS, Outcome, SampleRow
 from kb.incidents import PastIncident, store_history
 from kb.models.fleet import Fleet

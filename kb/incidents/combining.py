@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from kb.budgets import TIMES
+from kb.fleet.budgets import TIMES
 from kb.incidents.limits import joint_limit
 from kb.models.incident import Incident
 from trainkeep.causes import HARDWARE_CAUSES, TAINTING_CAUSES

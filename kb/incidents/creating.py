@@ -5,18 +5,18 @@ from typing import Any
 
 from django.core.exceptions import ValidationError
 
-from kb.budgets import FleetBudgets
-from kb.idempotency import create_once, reused
+from kb.fleet.budgets import FleetBudgets
+from kb.fleet.inventory import ensure_fleet, ensure_run, known_fleet
 from kb.incidents.drafts import Draft, draft_incident
 from kb.incidents.evidence import attach_log
 from kb.incidents.nearby import run_of_attempt, run_on
 from kb.incidents.storing import announce, link_nodes, settle_status
-from kb.inventory import ensure_fleet, ensure_run, known_fleet
-from kb.locks import lock_history
 from kb.models.fleet import Fleet
 from kb.models.incident import Incident, IncidentReport, TimelineEntry
 from kb.models.run import Run
 from trainkeep.causes import TAINTING_CAUSES
+from trainkeep_site.core.idempotency import create_once, reused
+from trainkeep_site.core.locks import lock_history
 
 
 def create_incident(

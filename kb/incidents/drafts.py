@@ -7,18 +7,18 @@ from typing import Any
 
 from django.utils import timezone
 
-from kb.budgets import TIMES
+from kb.fleet.budgets import TIMES
+from kb.fleet.inventory import node_names
 from kb.incidents.limits import limit_for
 from kb.incidents.logs import Log, read_log
 from kb.incidents.nearby import earliest_start
 from kb.incidents.rules import check_incident, clean_words
-from kb.inventory import node_names
 from kb.models.fleet import Fleet
 from kb.models.incident import Incident
 from kb.models.run import Run
-from kb.names import MAX_NAME_LENGTH, NODE_NAME
 from trainkeep.causes import CAUSES
 from trainkeep.diagnose import Diagnosis
+from trainkeep_site.core.names import MAX_NAME_LENGTH, NODE_NAME
 
 
 @dataclass

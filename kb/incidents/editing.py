@@ -8,20 +8,20 @@ from django.core.exceptions import PermissionDenied, ValidationError
 from django.db import transaction
 from django.utils import timezone
 
-from kb import holds
-from kb.budgets import TIMES
-from kb.errors import Conflict
+from kb.fleet import node_state
+from kb.fleet.budgets import TIMES
+from kb.fleet.inventory import node_names
 from kb.incidents.nearby import run_of_attempt
 from kb.incidents.rules import EDITABLE, WINDOW, clean_words, could_lift_taint
 from kb.incidents.storing import apply_changes, as_json, lock, values_of
-from kb.inventory import node_names
 from kb.models.incident import Incident, TimelineEntry
 from kb.models.run import Run
-from kb.names import SYSTEM_ACTOR
 from kb.signals import incident_changed
-from kb.text import clean_text
 from trainkeep import hostlist
 from trainkeep_site.core import authority
+from trainkeep_site.core.errors import Conflict
+from trainkeep_site.core.names import SYSTEM_ACTOR
+from trainkeep_site.core.text import clean_text
 
 
 class EditConflict(Conflict):
@@ -178,7 +178,9 @@ def clear_nodes(
     )
     if settle:
         node_ids = [link.node_id for link in down]
-        holds.settle_states(node_ids, actor=actor, reason=reason or "Cleared.", incident=incident)
+        node_state.settle_states(
+            node_ids, actor=actor, reason=reason or "Cleared.", incident=incident
+        )
     incident_changed.send(Incident, incident=incident, created=False)
     return incident
 

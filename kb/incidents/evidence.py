@@ -9,18 +9,18 @@ from typing import Any
 from django.core.exceptions import ValidationError
 from django.core.validators import URLValidator
 
-from kb.idempotency import create_once, request_digest
 from kb.incidents.drafts import lessons_of
 from kb.incidents.logs import Log, read_log
 from kb.incidents.rules import MAX_TITLE_LENGTH, clean_title
 from kb.incidents.storing import apply_changes, lock_surviving, values_of
-from kb.masking.files import masked_file
-from kb.masking.values import masked
 from kb.models.evidence import Evidence, EvidenceFile
 from kb.models.incident import Incident, TimelineEntry
 from kb.search.index import reindex
-from kb.text import check_text
 from trainkeep.causes import TAINTING_CAUSES
+from trainkeep_site.core.idempotency import create_once, request_digest
+from trainkeep_site.core.masking.files import masked_file
+from trainkeep_site.core.masking.values import masked
+from trainkeep_site.core.text import check_text
 
 MAX_FILE_BYTES = 25 * 2**20
 Added = tuple[Evidence, bool]

@@ -6,19 +6,19 @@ from datetime import datetime
 
 from django.db import transaction
 
-from kb.batches import batched
-from kb.budgets import TIMES, FleetBudgets
+from kb.fleet.budgets import TIMES, FleetBudgets
+from kb.fleet.inventory import ensure_nodes
 from kb.incidents.editing import clear_nodes, stamp_progress
 from kb.incidents.evidence import attach_log
 from kb.incidents.logs import read_log
 from kb.incidents.rules import check_incident
 from kb.incidents.storing import settle_status
-from kb.inventory import ensure_nodes
-from kb.masking.values import masked
 from kb.models.fleet import Fleet
 from kb.models.incident import Incident, IncidentNode, IncidentTerms
 from kb.search.index import reindex, terms_of
 from kb.signals import history_changed
+from trainkeep_site.core.batches import batched
+from trainkeep_site.core.masking.values import masked
 
 _BATCH = 2_000
 

@@ -5,9 +5,9 @@ from typing import Any
 
 from django.core.exceptions import ValidationError
 
-from kb.masking.values import masked
 from kb.signatures import diagnose_log
 from trainkeep.diagnose import Diagnosis, LogError, read_text
+from trainkeep_site.core.masking.values import masked
 
 MAX_EXCERPT_CHARACTERS = 1_000_000
 MAX_LOG_BYTES = 64 * 2**20

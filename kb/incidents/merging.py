@@ -3,12 +3,12 @@
 from django.core.exceptions import ValidationError
 from django.db import transaction
 
-from kb.budgets import PHASE_ENDS
-from kb.errors import Conflict
+from kb.fleet.budgets import PHASE_ENDS
 from kb.incidents.combining import account_of, combine, obstacle
 from kb.incidents.storing import announce, apply_changes, lock, values_of
 from kb.models.incident import Incident, TimelineEntry
 from kb.notifications import hand_over
+from trainkeep_site.core.errors import Conflict
 
 
 @transaction.atomic

@@ -8,8 +8,7 @@ from django.db import transaction
 from django.db.models import Q
 from django.utils import timezone
 
-from kb.budgets import TIMES
-from kb.idempotency import reused
+from kb.fleet.budgets import TIMES
 from kb.incidents.combining import Account, account_of, combine, obstacle
 from kb.incidents.creating import place, store_draft
 from kb.incidents.drafts import Draft, draft_incident
@@ -21,6 +20,7 @@ from kb.incidents.storing import apply_changes, lock, values_of
 from kb.models.incident import Incident, IncidentReport, TimelineEntry
 from trainkeep.causes import HARDWARE_CAUSES, TAINTING_CAUSES
 from trainkeep_site.core import authority
+from trainkeep_site.core.idempotency import reused
 
 Source = Incident.Source
 # Reports that an attempt has stopped, which it does only once.

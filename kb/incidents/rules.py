@@ -7,11 +7,11 @@ from typing import Any
 from django.core.exceptions import ValidationError
 from django.utils import timezone
 
-from kb.budgets import TIMES
-from kb.masking.values import masked
+from kb.fleet.budgets import TIMES
 from kb.models.incident import Incident
-from kb.text import check_text, clean_text
 from trainkeep.causes import CAUSES, TAINTING_CAUSES
+from trainkeep_site.core.masking.values import masked
+from trainkeep_site.core.text import check_text, clean_text
 
 MAX_TITLE_LENGTH = 500
 WINDOW = ("suspect_since", "suspect_until")

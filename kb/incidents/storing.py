@@ -5,16 +5,16 @@ from collections.abc import Mapping
 from datetime import UTC, datetime
 from typing import Any
 
-from kb import holds
-from kb.batches import batched
-from kb.budgets import FleetBudgets
+from kb.fleet import node_state
+from kb.fleet.budgets import FleetBudgets
+from kb.fleet.inventory import ensure_nodes, ensure_run
 from kb.incidents.limits import can_reach_other_runs, limit_for
 from kb.incidents.rules import EDITABLE, check_incident
-from kb.inventory import ensure_nodes, ensure_run
-from kb.locks import lock_history
 from kb.models.incident import Incident, IncidentNode, TimelineEntry
 from kb.search.index import reindex
 from kb.signals import incident_changed
+from trainkeep_site.core.batches import batched
+from trainkeep_site.core.locks import lock_history
 
 
 def lock(incident: Incident) -> Incident:
@@ -120,6 +120,8 @@ def announce(
     new_recovery: bool = False,
 ) -> None:
     """Let the nodes, the search index and the apps above follow a change."""
-    holds.follow_incident(incident, dropped=dropped or [], actor=actor, new_recovery=new_recovery)
+    node_state.follow_incident(
+        incident, dropped=dropped or [], actor=actor, new_recovery=new_recovery
+    )
     reindex(incident)
     incident_changed.send(Incident, incident=incident, created=created)

@@ -2,12 +2,12 @@
 
 import uuid
 
-from kb.idempotency import create_once, request_digest
 from kb.incidents.storing import lock_surviving
 from kb.models.incident import Incident, TimelineEntry
-from kb.names import SYSTEM_ACTOR
 from kb.search.index import reindex
-from kb.text import clean_text
+from trainkeep_site.core.idempotency import create_once, request_digest
+from trainkeep_site.core.names import SYSTEM_ACTOR
+from trainkeep_site.core.text import clean_text
 
 
 def add_comment(

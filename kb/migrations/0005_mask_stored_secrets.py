@@ -7,9 +7,9 @@ from typing import Any
 from django.core.exceptions import ValidationError
 from django.db import migrations
 
-from kb.masking.files import masked_file
-from kb.masking.stored import mask_columns
-from kb.masking.values import masked, masked_pattern
+from trainkeep_site.core.masking.files import masked_file
+from trainkeep_site.core.masking.stored import mask_columns
+from trainkeep_site.core.masking.values import masked, masked_pattern
 
 _FREE_TEXT = {
     "NodeEvent": ["reason", "command_output"],

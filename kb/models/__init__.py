@@ -1,3 +1,25 @@
-from kb.discovery import load_modules
+"""Django finds the models through these imports."""
 
-load_modules(__name__)
+from kb.models import (
+    alert,
+    budget,
+    evidence,
+    fleet,
+    incident,
+    notification,
+    run,
+    runbook,
+    signature,
+)
+
+__all__ = [
+    "alert",
+    "budget",
+    "evidence",
+    "fleet",
+    "incident",
+    "notification",
+    "run",
+    "runbook",
+    "signature",
+]

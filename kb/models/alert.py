@@ -1,7 +1,7 @@
 from django.db import models
 
-from kb.masking.fields import MaskedJSONField
 from kb.models.incident import Incident
+from trainkeep_site.core.masking.fields import MaskedJSONField
 
 
 class Alert(models.Model):

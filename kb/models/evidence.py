@@ -3,8 +3,8 @@ import uuid
 from django.db import models
 from django.utils import timezone
 
-from kb.masking.fields import MaskedCharField, MaskedJSONField
 from kb.models.incident import Incident
+from trainkeep_site.core.masking.fields import MaskedCharField, MaskedJSONField
 
 
 class Evidence(models.Model):

@@ -1,7 +1,7 @@
 from django.db import models
 from django.utils import timezone
 
-from kb.masking.fields import MaskedJSONField, MaskedTextField
+from trainkeep_site.core.masking.fields import MaskedJSONField, MaskedTextField
 
 
 class Fleet(models.Model):

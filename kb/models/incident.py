@@ -3,10 +3,10 @@ import uuid
 from django.db import models
 from django.utils import timezone
 
-from kb.masking.fields import MaskedCharField, MaskedJSONField, MaskedTextField
 from kb.models.fleet import Fleet, Node
 from kb.models.run import Run
 from trainkeep.causes import CAUSES
+from trainkeep_site.core.masking.fields import MaskedCharField, MaskedJSONField, MaskedTextField
 
 # Incidents of which someone wrote down what resolved them.
 EXPLAINED = models.Q(recovery_action__gt="")

@@ -4,7 +4,7 @@ from urllib.parse import urlsplit
 from django.db import models
 from django.utils import timezone
 
-from kb.masking.fields import MaskedCharField, MaskedJSONField, MaskedTextField
+from trainkeep_site.core.masking.fields import MaskedCharField, MaskedJSONField, MaskedTextField
 
 
 class Channel(models.Model):

@@ -1,8 +1,8 @@
 from django.db import models
 from django.utils import timezone
 
-from kb.masking.fields import MaskedTextField
 from kb.models.fleet import Fleet
+from trainkeep_site.core.masking.fields import MaskedTextField
 
 
 class Run(models.Model):

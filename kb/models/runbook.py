@@ -1,8 +1,8 @@
 from django.db import models
 from django.utils import timezone
 
-from kb.masking.fields import MaskedTextField
 from trainkeep.causes import CAUSES
+from trainkeep_site.core.masking.fields import MaskedTextField
 
 
 class Runbook(models.Model):

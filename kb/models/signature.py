@@ -3,9 +3,9 @@ import uuid
 from django.db import models
 from django.utils import timezone
 
-from kb.masking.fields import MaskedTextField
 from kb.models.incident import Incident
 from trainkeep.causes import CAUSES
+from trainkeep_site.core.masking.fields import MaskedTextField
 
 
 class UserSignature(models.Model):

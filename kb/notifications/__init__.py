@@ -5,8 +5,8 @@ from typing import Any
 
 from django.db import transaction
 
-from kb import jobs
 from kb.models.notification import Channel, Delivery, Notification
+from trainkeep_site.core import jobs
 
 __all__ = ["EVENTS", "hand_over", "notify", "queue_deliveries", "rearm"]
 

@@ -10,11 +10,11 @@ from django.core.exceptions import ValidationError
 from django.core.validators import validate_email
 from django.db import IntegrityError, transaction
 
-from kb.idempotency import create_once, request_digest
 from kb.models.notification import Channel, Delivery, Notification
 from kb.notifications import EVENTS, queue_deliveries
 from kb.notifications.sending import SECRET_PREFIX
-from kb.text import check_text
+from trainkeep_site.core.idempotency import create_once, request_digest
+from trainkeep_site.core.text import check_text
 
 
 def create_channel(

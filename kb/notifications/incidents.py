@@ -4,7 +4,7 @@ from datetime import timedelta
 
 from django.utils import timezone
 
-from kb.budgets import PHASE_ENDS, Phase, phases, running_phase
+from kb.fleet.budgets import PHASE_ENDS, Phase, phases, running_phase
 from kb.models.incident import Incident
 from kb.models.notification import Notification
 from kb.notifications import notify

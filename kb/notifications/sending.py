@@ -16,8 +16,8 @@ from django.conf import settings
 from django.core.mail import EmailMessage
 from django.core.mail.backends.smtp import EmailBackend
 
-from kb import installation
 from kb.models.notification import Channel, Notification
+from trainkeep_site.core import installation
 from trainkeep_site.core.config import ConfigError, config
 
 SECRET_PREFIX = "whsec_"

@@ -8,10 +8,10 @@ from django.core.exceptions import ValidationError
 from django.db import IntegrityError, transaction
 from django.db.models import OuterRef, Subquery
 
-from kb.errors import Conflict
 from kb.models.runbook import Runbook
-from kb.text import check_text
 from trainkeep.causes import CAUSES
+from trainkeep_site.core.errors import Conflict
+from trainkeep_site.core.text import check_text
 
 
 def runbook_for(cause: str) -> Runbook:

@@ -6,8 +6,6 @@ from typing import Any
 from django.core.exceptions import ValidationError
 from django.db import IntegrityError, transaction
 
-from kb.idempotency import create_once, request_digest
-from kb.masking.values import masked_pattern
 from kb.models.incident import Incident
 from kb.models.signature import UserSignature
 from kb.signatures.diagnosing import enabled_signatures
@@ -15,6 +13,8 @@ from kb.signatures.patterns import checked_pattern, sentence
 from trainkeep.causes import CAUSES
 from trainkeep.diagnose import SignatureError
 from trainkeep.diagnose.catalogue import Catalogue
+from trainkeep_site.core.idempotency import create_once, request_digest
+from trainkeep_site.core.masking.values import masked_pattern
 
 MAX_SIGNATURES = 500
 MAX_ADVICE_LENGTH = 10_000

@@ -6,10 +6,10 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
-from kb.batches import batched
 from kb.models.evidence import Evidence
 from kb.models.incident import Incident
 from kb.signatures.patterns import checked_pattern
+from trainkeep_site.core.batches import batched
 
 SEARCH_SECONDS = 5.0
 _SEARCH_SLICE = 64 * 1024

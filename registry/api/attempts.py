@@ -9,10 +9,10 @@ from rest_framework import serializers
 from rest_framework.request import Request
 from rest_framework.response import Response
 
-from kb.api.fields import Body, Document, Hosts, Id, Name, Time
-from registry import attempts
-from registry.api._lookups import RegistryView
+from registry.api.lookups import RegistryView
+from registry.attempts import recording
 from registry.models.attempt import Attempt
+from trainkeep_site.core.api.fields import Body, Document, Hosts, Id, Name, Time
 
 _MAX_DEVICES = 10_000_000
 _REPORTED_REASONS = [reason for reason in Attempt.Reason.values if reason != Attempt.Reason.LOST]
@@ -100,7 +100,7 @@ class Attempts(RegistryView):
         self.require_run(run)
         given = self.body(NewAttempt)
         self.require_checkpoints(given.get("resumed_from"), given.get("weights_from"))
-        attempt, created = attempts.start_attempt(run, **given)
+        attempt, created = recording.start_attempt(run, **given)
         return Response(AttemptDetail(attempt).data, 201 if created else 200)
 
 
@@ -118,7 +118,7 @@ class OneAttempt(RegistryView):
         get_object_or_404(self.run_named(run).attempts, id=id)
         changes = self.body(AttemptEdit)
         self.require_checkpoints(changes.get("resumed_from"), changes.get("weights_from"))
-        return Response(AttemptDetail(attempts.update_attempt(id, **changes)).data)
+        return Response(AttemptDetail(recording.update_attempt(id, **changes)).data)
 
 
 urlpatterns = [

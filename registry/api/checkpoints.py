@@ -7,16 +7,16 @@ from rest_framework import serializers
 from rest_framework.request import Request
 from rest_framework.response import Response
 
-from kb.api.fields import Body, Document, Id, Name, Number, Step, Time
-from kb.errors import Conflict
-from registry import marks
-from registry.api._lookups import RegistryView
-from registry.api._shapes import CheckpointShape, CopyShape, Files, FileShape, Uri
-from registry.checkpoints import register_checkpoint
+from registry.api.checkpoint_serializers import CheckpointShape, CopyShape, Files, FileShape, Uri
+from registry.api.lookups import RegistryView
+from registry.checkpoints import pins
+from registry.checkpoints.registering import register_checkpoint
 from registry.models.checkpoint import Checkpoint, DrillState, Status, Tier
 from registry.retention.releasing import set_released
 from registry.verification.criteria import accept_finding
 from registry.verification.queue import request_verification, verification_progress
+from trainkeep_site.core.api.fields import Body, Document, Id, Name, Number, Step, Time
+from trainkeep_site.core.errors import Conflict
 
 
 class NewCheckpoint(Body):
@@ -137,7 +137,7 @@ class OneCheckpoint(RegistryView):
         """Pin it, so that retention keeps it, or release it, so that retention may delete it."""
         checkpoint, changes = self.checkpoint_with(id), self.body(CheckpointEdit)
         if "pinned" in changes:
-            marks.set_pinned(checkpoint, changes["pinned"], actor=self.actor)
+            pins.set_pinned(checkpoint, changes["pinned"], actor=self.actor)
         if "released" in changes:
             set_released(checkpoint, changes["released"], actor=self.actor)
         return Response(CheckpointDetail(checkpoint).data)

@@ -9,12 +9,12 @@ from rest_framework import serializers
 from rest_framework.request import Request
 from rest_framework.response import Response
 
-from kb.api.fields import Body, Id, Name, Time
-from registry import copies
-from registry.api._lookups import RegistryView
-from registry.api._shapes import CopyShape, Files, Uri
-from registry.file_lists import parse_files
+from registry.api.checkpoint_serializers import CopyShape, Files, Uri
+from registry.api.lookups import RegistryView
+from registry.checkpoints import copies
+from registry.checkpoints.file_lists import parse_files
 from registry.models.checkpoint import Tier
+from trainkeep_site.core.api.fields import Body, Id, Name, Time
 
 
 class NewCopy(Body):

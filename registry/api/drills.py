@@ -8,8 +8,8 @@ from drf_spectacular.utils import extend_schema
 from rest_framework.request import Request
 from rest_framework.response import Response
 
-from registry.api import _drill_shapes as shapes
-from registry.api._lookups import RegistryView
+from registry.api import drill_serializers as shapes
+from registry.api.lookups import RegistryView
 from registry.drills import routing, schedules
 from registry.drills.bisecting import start_bisection
 from registry.drills.finishing import cancel_bisection, cancel_drill, clear_failure

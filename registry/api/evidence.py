@@ -14,9 +14,7 @@ from rest_framework.request import Request
 from rest_framework.response import Response
 
 from kb import incidents
-from kb.api._downloads import Download
-from kb.api._incident_view import IncidentView
-from kb.api.fields import Body, Id, LogText, Text
+from kb.api.incident_view import IncidentView
 from kb.incidents.evidence import MAX_FILE_BYTES, content_of
 from kb.incidents.logs import MAX_LOG_BYTES
 from kb.incidents.rules import MAX_TITLE_LENGTH
@@ -26,6 +24,8 @@ from kb.signatures.diagnosing import decode_upload
 from registry.evidence import attach_record
 from registry.models.checkpoint import Checkpoint
 from registry.models.drill import Drill
+from trainkeep_site.core.api.downloads import Download
+from trainkeep_site.core.api.fields import Body, Id, LogText, Text
 
 _CONTENTS = ("log", "url", "checkpoint", "drill")
 

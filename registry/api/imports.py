@@ -9,12 +9,12 @@ from rest_framework.parsers import MultiPartParser
 from rest_framework.request import Request
 from rest_framework.response import Response
 
-from kb.api._downloads import Download
-from kb.api._uploads import BINARY, WholeBody, uploads
-from kb.api.base import ApiView
-from kb.api.fields import Body, Name, Time
-from kb.exporting import EXPORTERS, select_incidents
+from kb.exports.exporting import EXPORTERS, select_incidents
 from registry.importers import FORMATS, MAX_FILE_BYTES, Options, import_file
+from trainkeep_site.core.api.base import ApiView
+from trainkeep_site.core.api.downloads import Download
+from trainkeep_site.core.api.fields import Body, Name, Time
+from trainkeep_site.core.api.uploads import BINARY, WholeBody, uploads
 
 _MEDIA_TYPES = {"csv": "text/csv; charset=utf-8", "json": "application/json"}
 

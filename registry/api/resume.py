@@ -11,18 +11,18 @@ from rest_framework import serializers
 from rest_framework.request import Request
 from rest_framework.response import Response
 
-from kb.api.base import ApiView
-from kb.api.fields import Body, Hosts, Id
-from kb.inventory import node_names
+from kb.fleet.inventory import node_names
 from kb.models.incident import Incident
 from registry import policies, taint
-from registry.api._lookups import RegistryView
-from registry.api._shapes import CheckpointShape
+from registry.api.checkpoint_serializers import CheckpointShape
+from registry.api.lookups import RegistryView
 from registry.models.checkpoint import Checkpoint, Copy, Tier
 from registry.models.taint import TaintScope
 from registry.resume import resume_point
 from registry.resume.answer import Resume
 from registry.rules.resume import Outcome
+from trainkeep_site.core.api.base import ApiView
+from trainkeep_site.core.api.fields import Body, Hosts, Id
 
 
 class Allocation(Body):

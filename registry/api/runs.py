@@ -7,10 +7,9 @@ from rest_framework import serializers
 from rest_framework.request import Request
 from rest_framework.response import Response
 
-from kb.api.fields import Body, Name, Number
 from kb.models.run import Run
 from registry import policies
-from registry.api._lookups import RegistryView
+from registry.api.lookups import RegistryView
 from registry.models.checkpoint import Status
 from registry.models.policy import AcceptedFinding, RunEvent
 from registry.retention import planning
@@ -19,6 +18,7 @@ from registry.retention.sparing import to_spare
 from registry.rules.retention import MIN_KEPT
 from registry.verification.criteria import withdraw_acceptance
 from registry.verification.queue import verification_lag
+from trainkeep_site.core.api.fields import Body, Name, Number
 
 
 class RunFilter(Body):

@@ -6,10 +6,10 @@ from rest_framework import serializers
 from rest_framework.request import Request
 from rest_framework.response import Response
 
-from kb.api.base import ApiView
-from kb.api.fields import Body, Document, Id, Name
 from registry.drills.screening import record_selfcheck
 from registry.models.drill import SelfCheck
+from trainkeep_site.core.api.base import ApiView
+from trainkeep_site.core.api.fields import Body, Document, Id, Name
 
 
 class EccCounters(Body):

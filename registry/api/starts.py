@@ -6,11 +6,11 @@ from rest_framework import serializers
 from rest_framework.request import Request
 from rest_framework.response import Response
 
-from kb.api.fields import Body, Hosts, Name
-from kb.names import check_name
-from registry import starts
-from registry.api._lookups import RegistryView
-from registry.api._shapes import Uri
+from registry.api.checkpoint_serializers import Uri
+from registry.api.lookups import RegistryView
+from registry.attempts import starts
+from trainkeep_site.core.api.fields import Body, Hosts, Name
+from trainkeep_site.core.names import check_name
 
 
 class StartCheck(Body):

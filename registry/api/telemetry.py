@@ -9,12 +9,12 @@ from rest_framework import serializers
 from rest_framework.request import Request
 from rest_framework.response import Response
 
-from kb.api.base import ApiView
-from kb.api.fields import MAX_STEP, Body, Id, Step, Time
-from kb.names import NODE_NAME, check_node_name
 from registry.models.attempt import Attempt
 from registry.models.telemetry import Heartbeat, StepTimes
 from registry.telemetry.batches import receive_batch
+from trainkeep_site.core.api.base import ApiView
+from trainkeep_site.core.api.fields import MAX_STEP, Body, Id, Step, Time
+from trainkeep_site.core.names import NODE_NAME, check_node_name
 
 MAX_ROWS = 250_000
 MAX_RANK = 999_999

@@ -10,10 +10,10 @@ from rest_framework import serializers
 from rest_framework.request import Request
 from rest_framework.response import Response
 
-from kb.api.fields import Body, Document, Number, Step
-from registry.api._lookups import RegistryView
+from registry.api.lookups import RegistryView
 from registry.drills.witnesses import store_witness, witness_of
 from trainkeep.drill.mode import FORMAT_VERSION
+from trainkeep_site.core.api.fields import Body, Document, Number, Step
 
 
 @extend_schema_field({"oneOf": [{"type": "number"}, {"enum": ["nan", "inf", "-inf"]}]})

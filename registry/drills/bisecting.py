@@ -6,15 +6,15 @@ from itertools import pairwise
 
 from django.utils import timezone
 
-from kb import installation
-from kb.errors import Conflict
-from kb.idempotency import create_once, request_digest
 from kb.models.run import Run
-from registry import lineage
 from registry.drills.starting import choose_recipe, queue_drill, soundest_copy
+from registry.history import lineage
 from registry.models.checkpoint import Checkpoint, Status
 from registry.models.drill import Bisection, Drill, DrillStatus
 from trainkeep.drill.mode import MINIMUM_STEPS
+from trainkeep_site.core import installation
+from trainkeep_site.core.errors import Conflict
+from trainkeep_site.core.idempotency import create_once, request_digest
 
 MOST_DRILLS = 32
 # Reasons that lie in the recipe or the worker, and would spoil every other drill too.

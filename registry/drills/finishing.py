@@ -6,16 +6,16 @@ from django.core.exceptions import ValidationError
 from django.db import transaction
 from django.utils import timezone
 
-from kb import jobs
-from kb.errors import Conflict
-from kb.locks import lock_history
-from kb.names import SYSTEM_ACTOR
-from registry import marks
+from registry.checkpoints import pins
 from registry.drills import bisecting, reporting, routing, schedules
 from registry.drills.starting import hold_key
 from registry.models.checkpoint import Checkpoint, Copy, DrillState, Status
 from registry.models.drill import UNFINISHED, Bisection, Drill, DrillStatus, RankRecord
 from trainkeep.drill.verdict import Verdict
+from trainkeep_site.core import jobs
+from trainkeep_site.core.errors import Conflict
+from trainkeep_site.core.locks import lock_history
+from trainkeep_site.core.names import SYSTEM_ACTOR
 
 Kind = Drill.Kind
 
@@ -37,7 +37,7 @@ def finish_drill(drill: Drill, verdict: Verdict) -> None:
         _settle_checkpoint(drill)
         schedules.note_drilled(drill.run)
     RankRecord.objects.filter(run__drill=drill).delete()
-    marks.release(hold_key(drill))
+    pins.release(hold_key(drill))
     if drill.bisection:
         bisecting.advance(drill.bisection)
 
@@ -71,8 +71,8 @@ def clear_failure(checkpoint: Checkpoint, *, reason: str, actor: str) -> None:
         raise ValidationError({"reason": "Say why, for the record."})
     lock_history()
     if _lift(checkpoint, Kind.values, f"Cleared by {actor}: {reason}", actor):
-        marks.record(checkpoint, "drill_cleared", f"Cleared a failed drill: {reason}", actor=actor)
-        marks.set_drill_state(checkpoint, DrillState.NONE)
+        pins.record(checkpoint, "drill_cleared", f"Cleared a failed drill: {reason}", actor=actor)
+        pins.set_drill_state(checkpoint, DrillState.NONE)
     checkpoint.refresh_from_db()
 
 
@@ -83,9 +83,9 @@ def _settle_checkpoint(drill: Drill) -> None:
         kinds = [Kind.LOAD] if drill.kind == Kind.LOAD else Kind.values
         _lift(checkpoint, kinds, f"A later drill passed: {drill.summary}", SYSTEM_ACTOR)
     if Drill.objects.filter(checkpoint=checkpoint, standing=True).exists():
-        marks.set_drill_state(checkpoint, DrillState.FAILED)
+        pins.set_drill_state(checkpoint, DrillState.FAILED)
     elif drill.status == DrillStatus.PASSED:
-        marks.set_drill_state(checkpoint, DrillState.PASSED)
+        pins.set_drill_state(checkpoint, DrillState.PASSED)
 
 
 def _lift(checkpoint: Checkpoint, kinds: Sequence[str], why: str, actor: str) -> bool:

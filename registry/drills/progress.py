@@ -1,9 +1,9 @@
 """How far a drill has come."""
 
-from kb import jobs
-from kb.models.job import Job
 from registry.drills import routing
 from registry.models.drill import Drill
+from trainkeep_site.core import jobs
+from trainkeep_site.core.models.job import Job
 
 
 def progress_of(drill: Drill) -> dict[str, float | str | None] | None:

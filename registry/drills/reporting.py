@@ -3,14 +3,14 @@
 from django.db.models import QuerySet
 
 from kb import incidents
-from kb.inventory import ensure_nodes, known_fleet, node_names
+from kb.fleet.inventory import ensure_nodes, known_fleet, node_names
+from kb.fleet.nodes import record_check
 from kb.models.evidence import Evidence
 from kb.models.fleet import NodeCheck
 from kb.models.incident import Incident
-from kb.names import SYSTEM_ACTOR
-from kb.nodes import record_check
 from kb.notifications import notify
 from registry.models.drill import Drill, DrillStatus
+from trainkeep_site.core.names import SYSTEM_ACTOR
 
 _TITLE_LENGTH = 300
 

@@ -2,10 +2,10 @@
 
 from collections.abc import Iterable
 
-from kb import jobs
-from kb.models.job import Job, Worker
 from kb.models.run import Run
 from registry.models.drill import Drill, DrillSchedule, DrillStatus
+from trainkeep_site.core import jobs
+from trainkeep_site.core.models.job import Job, Worker
 
 JOB = "drill"
 _QUEUES = {"drills", "gpu"}

@@ -4,7 +4,7 @@ from typing import Any
 
 from django.db.models import Max
 
-from kb.budgets import FleetBudgets
+from kb.fleet.budgets import FleetBudgets
 from registry.models.drill import Drill, DrillRun, RankRecord, pack, unpack
 from trainkeep.drill.verdict import Replay
 

@@ -10,9 +10,6 @@ from django.db import transaction
 from django.db.models import Exists, OuterRef, Q, QuerySet
 from django.utils import timezone
 
-from kb import installation
-from kb.locks import lock_history
-from kb.models.job import Worker
 from kb.models.run import Run
 from registry.drills import routing
 from registry.drills.starting import choose_recipe, queue_drill
@@ -20,6 +17,9 @@ from registry.models.checkpoint import Checkpoint, Copy, Status, Tier
 from registry.models.drill import UNFINISHED, Drill, DrillSchedule
 from registry.models.policy import RunEvent
 from trainkeep.drill.mode import MINIMUM_STEPS
+from trainkeep_site.core import installation
+from trainkeep_site.core.locks import lock_history
+from trainkeep_site.core.models.job import Worker
 
 LIMITS = {"every_days": (0, 3650), "double_run_every_days": (0, 3650), "sample": (1, 20)}
 # Many runs end within a month, and a lost optimizer is best found before the first fault.

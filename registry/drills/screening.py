@@ -4,17 +4,17 @@ import uuid
 from typing import Any
 
 from kb import incidents
-from kb.idempotency import create_once, request_digest
-from kb.inventory import ensure_fleet, ensure_nodes, known_fleet
-from kb.locks import lock_history
+from kb.fleet.inventory import ensure_fleet, ensure_nodes, known_fleet
+from kb.fleet.nodes import record_check
 from kb.models.fleet import NodeCheck
 from kb.models.incident import Incident
-from kb.names import check_node_name
-from kb.nodes import record_check
 from registry import taint
 from registry.models.drill import DeviceResult, SelfCheck
 from trainkeep.drill.peers import judge_device
 from trainkeep_site.core import authority
+from trainkeep_site.core.idempotency import create_once, request_digest
+from trainkeep_site.core.locks import lock_history
+from trainkeep_site.core.names import check_node_name
 
 Report = dict[str, Any]
 _MOST_PEERS = 200

@@ -5,15 +5,15 @@ from typing import Any
 
 from django.core.exceptions import ValidationError
 
-from kb import installation
-from kb.errors import Conflict
-from kb.idempotency import create_once, request_digest
-from kb.locks import lock_history
 from kb.models.run import Run
-from registry import marks
+from registry.checkpoints import pins
 from registry.drills import routing
 from registry.models.checkpoint import Checkpoint, Copy, Status, Tier
 from registry.models.drill import Drill
+from trainkeep_site.core import installation
+from trainkeep_site.core.errors import Conflict
+from trainkeep_site.core.idempotency import create_once, request_digest
+from trainkeep_site.core.locks import lock_history
 
 
 def start_drill(
@@ -78,7 +78,7 @@ def queue_drill(checkpoint: Checkpoint, *, copy: Copy | None = None, **fields: A
             "each is deleted, missing or on a node's own disk."
         )
     drill = Drill.objects.create(run=checkpoint.run, checkpoint=checkpoint, copy=copy, **fields)
-    marks.hold(checkpoint, key=hold_key(drill), reason=f"{drill} is under way")
+    pins.hold(checkpoint, key=hold_key(drill), reason=f"{drill} is under way")
     routing.send(drill, (drill.injection or {}).get("worker", ""))
     return drill
 

@@ -8,8 +8,8 @@ from django.db import transaction
 
 from kb.importers import dmesg, incidents, infinitehbd
 from kb.importers.base import MAX_FILE_BYTES, Options, Outcome, Store, refuse
-from kb.locks import lock_history
 from registry.importers import sacct
+from trainkeep_site.core.locks import lock_history
 
 __all__ = ["FORMATS", "MAX_FILE_BYTES", "Format", "Options", "Outcome", "import_file"]
 

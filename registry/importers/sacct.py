@@ -12,7 +12,7 @@ from itertools import pairwise
 
 from django.core.exceptions import ValidationError
 
-from kb.batches import batched
+from kb.fleet.inventory import ensure_fleet, ensure_nodes, known_fleet
 from kb.importers.base import (
     SAMPLE_ROWS,
     Options,
@@ -27,17 +27,17 @@ from kb.importers.storing import store_incidents, without_known_end
 from kb.importers.tables import TimeReader
 from kb.importers.text import decode_table
 from kb.incidents import PastIncident
-from kb.inventory import ensure_fleet, ensure_nodes, known_fleet
 from kb.models.fleet import Fleet
 from kb.models.incident import Incident
 from kb.models.run import Run
 from kb.signals import history_changed
-from kb.text import counted
-from registry import history
+from registry.history import updates
 from registry.importers.sacct_jobs import ENDINGS, Job, Skip, read_job
 from registry.importers.sacct_table import HOW_TO_EXPORT, read_rows
 from registry.models.attempt import Attempt, AttemptNode
 from trainkeep import hostlist
+from trainkeep_site.core.batches import batched
+from trainkeep_site.core.text import counted
 
 OPTIONS = ("fleet", "zone", "dates", "runs", "encoding")
 MAX_PLACEMENTS = 5_000_000
@@ -200,7 +200,7 @@ def _insert(pairs: list[tuple[Job, Attempt]], fleet: Fleet) -> None:
             for name in job.nodes
         )
         AttemptNode.objects.bulk_create(links, batch_size=5_000)
-    history.attempts_imported([attempt for _, attempt in pairs])
+    updates.attempts_imported([attempt for _, attempt in pairs])
 
 
 def _incidents(pairs: list[tuple[Job, Attempt]]) -> Iterator[PastIncident]:

@@ -7,9 +7,9 @@ from datetime import datetime, timedelta
 
 from django.core.exceptions import ValidationError
 
+from kb.fleet.inventory import node_names
 from kb.importers.base import quote
 from kb.importers.tables import TimeReader
-from kb.inventory import node_names
 from registry.models.attempt import Attempt
 from trainkeep.times import TimeError, parse_duration
 

@@ -1,6 +1,6 @@
 from django.db import migrations
 
-from registry.contents import contents_of
+from registry.checkpoints.contents import contents_of
 
 
 def fill_contents(apps, schema_editor):

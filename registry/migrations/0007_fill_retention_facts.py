@@ -1,6 +1,6 @@
 from django.db import migrations
 
-from registry.contents import algorithm_of
+from registry.checkpoints.contents import algorithm_of
 
 
 def fill_facts(apps, schema_editor):

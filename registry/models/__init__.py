@@ -1,3 +1,29 @@
-from kb.discovery import load_modules
+"""Django finds the models through these imports."""
 
-load_modules(__name__)
+from registry.models import (
+    attempt,
+    checkpoint,
+    drill,
+    game_day,
+    policy,
+    resume,
+    snapshot,
+    swap,
+    taint,
+    telemetry,
+    verification,
+)
+
+__all__ = [
+    "attempt",
+    "checkpoint",
+    "drill",
+    "game_day",
+    "policy",
+    "resume",
+    "snapshot",
+    "swap",
+    "taint",
+    "telemetry",
+    "verification",
+]

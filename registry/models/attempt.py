@@ -3,9 +3,9 @@ from typing import TYPE_CHECKING
 
 from django.db import models
 
-from kb.masking.fields import MaskedJSONField
 from kb.models.fleet import Node
 from kb.models.run import Run
+from trainkeep_site.core.masking.fields import MaskedJSONField
 
 if TYPE_CHECKING:
     from registry.models.checkpoint import Checkpoint

@@ -4,9 +4,9 @@ from datetime import datetime
 from django.db import models
 from django.utils import timezone
 
-from kb.masking.fields import MaskedCharField, MaskedJSONField, MaskedTextField
 from kb.models.run import Run
 from registry.models.attempt import Attempt
+from trainkeep_site.core.masking.fields import MaskedCharField, MaskedJSONField, MaskedTextField
 
 
 class Status(models.TextChoices):
@@ -42,7 +42,7 @@ class DrillState(models.TextChoices):
 class Checkpoint(models.Model):
     """A saved training state. `status`, `drill` and `tainted` are three separate facts."""
 
-    # For lists. What descends from what is in `registry.lineage`.
+    # For lists. What descends from what is in `registry.history.lineage`.
     NEWEST_FIRST = ("-saved_at", "-step")
     SAFE = models.Q(status=Status.VERIFIED, tainted=False) & ~models.Q(drill=DrillState.FAILED)
 
@@ -74,8 +74,8 @@ class Checkpoint(models.Model):
     # It is deleted, and the bulky parts of its record are dropped.
     compacted = models.BooleanField(default=False)
 
-    # The same for the same bytes under any name (see `registry.contents`). Empty until the
-    # digests are known, and kept after the files are gone.
+    # The same for the same bytes under any name (see `registry.checkpoints.contents`). Empty until
+    # the digests are known, and kept after the files are gone.
     contents = models.CharField(max_length=32, blank=True)
     # Of the files' digests. Two `contents` can be compared only if they share it.
     contents_algorithm = models.CharField(max_length=13, blank=True)

@@ -6,11 +6,11 @@ from typing import Any
 from django.db import models
 from django.utils import timezone
 
-from kb.masking.fields import MaskedJSONField, MaskedTextField
 from kb.models.fleet import Node, NodeCheck
 from kb.models.incident import Incident
 from kb.models.run import Run
 from registry.models.checkpoint import Checkpoint, Copy
+from trainkeep_site.core.masking.fields import MaskedJSONField, MaskedTextField
 
 
 def pack(document: Any) -> bytes:

@@ -1,10 +1,10 @@
 from django.db import models
 from django.utils import timezone
 
-from kb.masking.fields import MaskedTextField
 from kb.models.run import Run
 from registry.models.checkpoint import Checkpoint
 from registry.rules.retention import MIN_KEPT
+from trainkeep_site.core.masking.fields import MaskedTextField
 
 
 class RunPolicy(models.Model):

@@ -6,7 +6,7 @@ from datetime import datetime
 from django.db.models import Exists, OuterRef, Q, QuerySet
 
 from kb.models.run import Run
-from registry import lineage
+from registry.history import lineage
 from registry.models.attempt import Attempt
 from registry.models.checkpoint import UNDECIDED, Checkpoint, Copy, DrillState, Status
 from registry.models.taint import Taint, TaintScope

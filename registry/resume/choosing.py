@@ -4,11 +4,11 @@ from dataclasses import replace
 
 from django.db.models import Exists, OuterRef, Q
 
-from kb import holds
+from kb.fleet import node_state
 from kb.models.fleet import Node
 from kb.models.incident import Incident, IncidentNode
 from kb.models.run import Run
-from registry import lineage
+from registry.history import lineage
 from registry.models.attempt import AttemptNode
 from registry.models.checkpoint import Checkpoint
 from registry.models.policy import RunPolicy
@@ -51,7 +51,9 @@ def unfit_nodes(run: Run) -> list[str]:
         Q(fleet=run.fleet_id) | Exists(used) | Exists(blamed),
         state__in=Node.UNFIT_STATES,
     )
-    accused = holds.accusing_links().filter(incident__run=run).values_list("node__name", flat=True)
+    accused = (
+        node_state.accusing_links().filter(incident__run=run).values_list("node__name", flat=True)
+    )
     return sorted({*unfit.values_list("name", flat=True), *accused})
 
 

@@ -2,11 +2,11 @@
 
 from django.db import transaction
 
-from kb import jobs
 from kb.models.run import Run
 from registry.models.resume import ResumeState
 from registry.resume import resume_point
 from registry.signals import resume_outcome_changed, taint_waiting
+from trainkeep_site.core import jobs
 
 
 def refresh_soon(run_id: int) -> None:

@@ -1,11 +1,11 @@
 """Calling off the deletions that a restored or copied database had under way."""
 
-from kb import jobs
-from kb.models.job import Job
-from registry import marks
+from registry.checkpoints import pins
+from registry.checkpoints.status import lock_checkpoint, settle
 from registry.models.checkpoint import Copy, Status
-from registry.status import lock_checkpoint, settle
 from registry.verification.queue import queue_verification
+from trainkeep_site.core import jobs
+from trainkeep_site.core.models.job import Job
 
 
 def call_off_deletions() -> None:
@@ -23,5 +23,5 @@ def call_off_deletion(copy: Copy) -> None:
     Copy.objects.filter(id=copy.id).update(status=Status.PENDING, detail="", delete_after=None)
     settle(checkpoint)
     text = f"Did not delete {copy.uri}: this installation was restored or copied."
-    marks.record(checkpoint, "kept", text, actor="retention")
+    pins.record(checkpoint, "kept", text, actor="retention")
     queue_verification(copy)

@@ -4,11 +4,11 @@ import os
 import uuid
 from collections.abc import Iterable, Iterator
 
-from kb.batches import batched
-from registry import places
+from registry.checkpoints import locations
 from registry.models.checkpoint import Copy, Manifest
 from registry.verification.queue import readable_copies
 from trainkeep.storage.uris import is_s3, is_within, normalize_uri
+from trainkeep_site.core.batches import batched
 
 
 def unclaimed(copy: Copy, uris: dict[str, str]) -> list[str]:
@@ -37,8 +37,8 @@ def unclaimed(copy: Copy, uris: dict[str, str]) -> list[str]:
 
 def _neighbours(copy: Copy, uris: Iterable[str]) -> Iterator[tuple[str, uuid.UUID]]:
     live = readable_copies()
-    around = {above for uri in uris for above in places.and_parents(uri)}
-    keys = [places.place_of(uri) for uri in around]
+    around = {above for uri in uris for above in locations.and_parents(uri)}
+    keys = [locations.place_of(uri) for uri in around]
     groups = [live.filter(place__in=batch) for batch in batched(keys)]
     for rows in (live.filter(checkpoint__run=copy.checkpoint.run_id), *groups):
         yield from rows.values_list("uri", "checkpoint_id")

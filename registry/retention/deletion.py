@@ -9,20 +9,20 @@ from django.db import transaction
 from django.db.models import Count, Q, QuerySet
 from django.utils import timezone
 
-from kb import jobs
-from kb.locks import lock_history
 from kb.models.run import Run
-from registry import marks
-from registry.compaction import compact_soon
+from registry.checkpoints import pins
+from registry.checkpoints.compaction import compact_soon
+from registry.checkpoints.status import set_copy_status
 from registry.models.checkpoint import Checkpoint, Copy, Status
 from registry.policies import policy_of
 from registry.retention.claims import unclaimed
 from registry.retention.planning import STORED, plan
 from registry.rules.retention import MIN_KEPT
-from registry.status import set_copy_status
 from registry.verification.queue import queue_verification, readable_copies
 from trainkeep.manifest import MANIFEST_NAME, ManifestError, read_manifest
 from trainkeep.storage import NotFound, open_location
+from trainkeep_site.core import jobs
+from trainkeep_site.core.locks import lock_history
 
 
 @dataclass
@@ -113,7 +113,7 @@ def record_removal(copy: Copy, removal: Removal) -> None:
         detail = text if removal.claimed else "Deleted by retention."
         set_copy_status(copy, Status.DELETED, detail, revive=True)
         compact_soon()
-    marks.record(copy.checkpoint, kind, text, actor="retention")
+    pins.record(copy.checkpoint, kind, text, actor="retention")
 
 
 def record_failure(copy: Copy, error: str) -> None:
@@ -121,7 +121,7 @@ def record_failure(copy: Copy, error: str) -> None:
     text = f"Could not delete {copy.uri}: {error}"
     set_copy_status(copy, Status.PENDING, text, revive=True)
     queue_verification(copy)
-    marks.record(copy.checkpoint, "kept", text, actor="retention")
+    pins.record(copy.checkpoint, "kept", text, actor="retention")
 
 
 def _some(paths: list[str]) -> str:

@@ -9,16 +9,16 @@ from typing import Any
 from django.db.models import Q, QuerySet
 from django.utils import timezone
 
-from kb import installation
-from kb.batches import batched
 from kb.models.run import Run
-from registry import lineage
+from registry.history import lineage
 from registry.models.attempt import Attempt
 from registry.models.checkpoint import GONE, UNDECIDED, Checkpoint, Copy, Hold, Status, Tier
 from registry.models.policy import RunPolicy
 from registry.policies import policy_of, standing_override
 from registry.rules import retention as rules
 from trainkeep.verify.basis import proves_damage
+from trainkeep_site.core import installation
+from trainkeep_site.core.batches import batched
 
 STORED = [status for status in Status if status not in GONE]
 _Checkpoints = dict[uuid.UUID, Checkpoint]

@@ -2,11 +2,11 @@
 
 from django.db import transaction
 
-from kb.locks import lock_history
 from kb.models.run import Run
-from registry import marks
+from registry.checkpoints import pins
 from registry.models.checkpoint import Checkpoint
 from registry.retention.planning import plan
+from trainkeep_site.core.locks import lock_history
 
 
 @transaction.atomic
@@ -16,10 +16,10 @@ def set_released(checkpoint: Checkpoint, released: bool, *, actor: str) -> None:
     row = Checkpoint.objects.filter(id=checkpoint.id, released=not released)
     if row.update(released=released, uncounted_since=None):
         if released:
-            marks.record(checkpoint, "released", f"Released {checkpoint}.", actor=actor)
+            pins.record(checkpoint, "released", f"Released {checkpoint}.", actor=actor)
         else:
             text = f"Took back the release of {checkpoint}."
-            marks.record(checkpoint, "release_withdrawn", text, actor=actor)
+            pins.record(checkpoint, "release_withdrawn", text, actor=actor)
     checkpoint.released = released
 
 

@@ -2,15 +2,15 @@
 
 from django.db import transaction
 
-from kb.errors import Conflict
 from kb.incidents import confirm_incident
-from kb.locks import lock_history
 from kb.models.incident import Incident
 from kb.models.run import Run
 from registry.models.policy import RunEvent
 from registry.models.taint import TaintScope
 from registry.signals import safety_changed
 from registry.taint.deriving import derive
+from trainkeep_site.core.errors import Conflict
+from trainkeep_site.core.locks import lock_history
 
 Approval = TaintScope.Approval
 

@@ -6,10 +6,9 @@ from collections.abc import Iterable
 from django.db import transaction
 from django.db.models import Max, Sum
 
-from kb.locks import lock_history
 from kb.models.fleet import NodeCheck
 from kb.models.incident import Incident, TimelineEntry
-from registry import facts
+from registry.history import facts
 from registry.models.attempt import Attempt
 from registry.models.checkpoint import Checkpoint
 from registry.models.taint import Exposure, TaintScope
@@ -19,6 +18,7 @@ from registry.taint.finding import standing_incidents
 from registry.taint.storing import replace_taint, store_taint
 from trainkeep.causes import TAINTING_CAUSES
 from trainkeep_site.core.config import config
+from trainkeep_site.core.locks import lock_history
 
 Approval = TaintScope.Approval
 _STATED_BY_A_PERSON = (Incident.Source.MANUAL, Incident.Source.API, Incident.Source.IMPORT)

@@ -5,16 +5,16 @@ import uuid
 from django.core.exceptions import PermissionDenied
 from django.db.models import Exists, OuterRef
 
-from kb.batches import batched
 from kb.incidents import add_note
 from kb.models.incident import Incident
 from kb.models.run import Run
-from kb.names import SYSTEM_ACTOR
-from kb.text import counted
 from registry.models.checkpoint import Checkpoint
 from registry.models.taint import Taint
 from registry.signals import safety_changed
 from trainkeep_site.core import authority
+from trainkeep_site.core.batches import batched
+from trainkeep_site.core.names import SYSTEM_ACTOR
+from trainkeep_site.core.text import counted
 
 
 def replace_taint(incident: Incident, wanted: set[uuid.UUID]) -> None:

@@ -8,19 +8,18 @@ from typing import Any
 
 from django.utils import timezone
 
-from kb import jobs
-from kb.idempotency import create_once, request_digest
-from kb.names import SYSTEM_ACTOR
-from registry import starts
+from registry.attempts import starts
 from registry.models.attempt import Attempt
 from registry.models.telemetry import StepTimes, TelemetryBatch
-from registry.telemetry import drags, heartbeats
+from registry.telemetry import heartbeats, slowdown_incidents
 from registry.telemetry.episodes import Episodes
 from registry.telemetry.rounds import Rounds
 from registry.telemetry.summary import Summary
 from trainkeep.reliability.stragglers import SLOW_RATIO
-from trainkeep_site.core import authority
+from trainkeep_site.core import authority, jobs
 from trainkeep_site.core.config import config
+from trainkeep_site.core.idempotency import create_once, request_digest
+from trainkeep_site.core.names import SYSTEM_ACTOR
 
 KEEP = timedelta(days=1)
 _WORKING_VERSION = 1
@@ -85,7 +84,7 @@ def roll_up(attempt: Attempt, writing: Callable[[], AbstractContextManager[None]
         times.ranks = summary.slowest_ranks(rounds.recent, rounds.nodes) or times.ranks
         times.rank_count, times.updated_at = len(rounds.nodes), timezone.now()
         with writing(), authority.acting_as(sender):
-            drags.file_episodes(attempt, episodes.take_news())
+            slowdown_incidents.file_episodes(attempt, episodes.take_news())
             times.working = {
                 "version": _WORKING_VERSION,
                 "rounds": vars(rounds),

@@ -6,15 +6,15 @@ from typing import Any
 from django.db import transaction
 from django.utils import timezone
 
-from kb.budgets import FleetBudgets
+from kb.fleet.budgets import FleetBudgets
 from kb.incidents import dismiss_incident, report_fault, stamp_recovery
 from kb.incidents.timeline import is_untouched
-from kb.locks import lock_history
 from kb.models.incident import Incident
-from kb.names import SYSTEM_ACTOR
 from registry.models.attempt import Attempt
 from registry.models.telemetry import Heartbeat, Uptime
 from trainkeep_site.core.config import config
+from trainkeep_site.core.locks import lock_history
+from trainkeep_site.core.names import SYSTEM_ACTOR
 
 # Left of the budget for the watch's period, the uptime's tick and a busy worker.
 _MARGIN_SECONDS = 20

@@ -1,15 +1,15 @@
 """What it means when the files at a known place change: damage, a later save, or a restore."""
 
-from kb import jobs
-from kb.models.job import Job
-from registry import copies
-from registry.contents import algorithm_of
+from registry.checkpoints import copies
+from registry.checkpoints.contents import algorithm_of
 from registry.models.checkpoint import Checkpoint, Copy, Manifest, Status
 from registry.verification.criteria import MISMATCH_CODES, Criteria
 from registry.verification.identity import Identity, files_of
 from trainkeep.verify import Finding, Report, changed_tensors
 from trainkeep.verify.basis import BASIS
 from trainkeep.verify.report import error
+from trainkeep_site.core import jobs
+from trainkeep_site.core.models.job import Job
 
 # A save changes many tensors. A stray write changes one, or two if it crosses their border.
 _STRAY_TENSORS = 2

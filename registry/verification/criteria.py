@@ -6,13 +6,14 @@ from typing import Any
 from django.db import transaction
 from django.db.models import QuerySet
 
-from kb.errors import Conflict
 from kb.models.run import Run
-from registry import lineage, marks
+from registry.checkpoints import pins
+from registry.history import lineage
 from registry.models.checkpoint import Checkpoint, Copy, DrillState, Manifest, Status
 from registry.models.policy import AcceptedFinding
 from registry.verification.queue import request_verification
 from trainkeep.manifest import FileRecord
+from trainkeep_site.core.errors import Conflict
 
 # These say that the bytes are not the writer's, which no operator can make harmless.
 MISMATCH_CODES = frozenset({"missing_file", "size_mismatch", "digest_mismatch"})
@@ -75,7 +76,7 @@ def accept_finding(checkpoint: Checkpoint, key: str, *, reason: str, actor: str)
     if key in accepted_keys(checkpoint.run):
         return
     AcceptedFinding.objects.create(run=checkpoint.run, key=key, reason=reason, actor=actor)
-    marks.record(checkpoint, "finding_accepted", f"Accepted {key}: {reason}", actor=actor)
+    pins.record(checkpoint, "finding_accepted", f"Accepted {key}: {reason}", actor=actor)
     for condemned in checkpoint.run.checkpoints.filter(status=Status.CORRUPT):
         if any(each["key"] == key for each in condemned.findings):
             request_verification(condemned)

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from registry.contents import algorithm_of, contents_of
+from registry.checkpoints.contents import algorithm_of, contents_of
 from registry.models.checkpoint import Checkpoint, Copy, Status
 from trainkeep.manifest import ALGORITHMS, hash_files
 from trainkeep.storage import RateLimiter

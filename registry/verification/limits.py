@@ -2,8 +2,8 @@
 
 from django.conf import settings
 
-from kb import jobs
 from trainkeep.storage import RateLimiter, normalize_uri, root_of
+from trainkeep_site.core import jobs
 from trainkeep_site.core.config import config
 
 _limiters: dict[str, RateLimiter] = {}

@@ -2,11 +2,11 @@
 
 from collections.abc import Sequence
 
-from kb import jobs
 from registry.models.checkpoint import Copy
 from registry.models.verification import ScanPart
 from trainkeep.manifest import FileRecord
 from trainkeep.storage import FileInfo
+from trainkeep_site.core import jobs
 from trainkeep_site.core.config import config
 
 File = FileInfo | FileRecord

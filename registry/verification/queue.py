@@ -7,12 +7,12 @@ from django.db import transaction
 from django.db.models import Count, Min, QuerySet
 from django.utils import timezone
 
-from kb import jobs
-from kb.models.job import Job
 from kb.models.run import Run
+from registry.checkpoints.locations import SYNTHETIC
 from registry.models.checkpoint import Checkpoint, Copy, Status
 from registry.models.verification import ScanPart
-from registry.places import SYNTHETIC
+from trainkeep_site.core import jobs
+from trainkeep_site.core.models.job import Job
 
 SCRUB_PRIORITY = -(2**60)
 URGENT_PRIORITY = -1

@@ -6,12 +6,12 @@ from django.db import transaction
 from django.db.models import Q
 from django.utils import timezone
 
-from kb import jobs
-from kb.models.job import Job
 from registry.models.checkpoint import Status
 from registry.models.verification import ScrubBudget
 from registry.verification.queue import SCRUB_PRIORITY, queue_verification, readable_copies
+from trainkeep_site.core import jobs
 from trainkeep_site.core.config import config
+from trainkeep_site.core.models.job import Job
 
 _AT_ONCE = 100
 # Putting the right files back is enough to make these sound again.

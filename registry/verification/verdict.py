@@ -2,10 +2,10 @@
 
 from django.db import transaction
 
-from kb.locks import lock_history
-from registry import copies, history, lineage
+from registry.checkpoints import copies
+from registry.checkpoints.status import lock_checkpoint, set_copy_status
+from registry.history import lineage, updates
 from registry.models.checkpoint import GONE, Checkpoint, Copy, DrillState, Manifest, Status
-from registry.status import lock_checkpoint, set_copy_status
 from registry.verification import changes
 from registry.verification.criteria import (
     MISMATCH_CODES,
@@ -17,6 +17,7 @@ from registry.verification.criteria import (
 from registry.verification.identity import Identity, files_of
 from registry.verification.queue import queue_verification
 from trainkeep.verify import Finding, Report, compare_profiles
+from trainkeep_site.core.locks import lock_history
 
 MAX_FINDINGS = 200
 _SEVERITY = {"error": 0, "warning": 1, "info": 2}
@@ -97,7 +98,7 @@ def _record_reading(copy: Copy, report: Report, criteria: Criteria, identity: Id
     if sound and identity.contents != checkpoint.contents:
         checkpoint.contents, checkpoint.contents_algorithm = identity.contents, identity.algorithm
         checkpoint.save(update_fields=["contents", "contents_algorithm"])
-        history.contents_known(checkpoint)
+        updates.contents_known(checkpoint)
     set_copy_status(copy, report.status, "", _stored(report.findings), revive=True)
     if sound and criteria.expected is None:
         manifest.update(files=files_of(report))

@@ -3,12 +3,12 @@
 import pytest
 import torch
 
-from kb.jobs import Retry
 from tests.drills import lab
 from trainkeep.drill import Injection, tensor_digest
 from trainkeep.drill.load import load_drill
 from trainkeep.drill.screening import screen
 from trainkeep.manifest import hash_files
+from trainkeep_site.core.jobs import Retry
 from workers.drills import devices
 
 ON_GPU = "--device=cuda"

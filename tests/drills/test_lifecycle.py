@@ -8,7 +8,6 @@ from django.db import transaction
 from django.utils import timezone
 
 from kb.models.incident import Incident
-from kb.models.job import Job, Worker
 from registry.drills import routing, schedules
 from registry.drills.bisecting import next_probe
 from registry.drills.finishing import finish_drill
@@ -16,6 +15,7 @@ from registry.models.checkpoint import Copy, Hold
 from registry.models.drill import Drill, DrillSchedule, Witness
 from tests.drills import lab
 from trainkeep.drill.verdict import Verdict
+from trainkeep_site.core.models.job import Job, Worker
 
 
 @pytest.fixture

@@ -3,7 +3,7 @@ from datetime import timedelta
 import pytest
 from django.utils import timezone
 
-from kb.inventory import ensure_fleet, ensure_nodes
+from kb.fleet.inventory import ensure_fleet, ensure_nodes
 from registry.models.checkpoint import Checkpoint
 
 

@@ -4,7 +4,7 @@ import pytest
 from django.utils import timezone
 from pytest import approx
 
-from kb import nodes
+from kb.fleet import nodes
 from registry.models.checkpoint import Checkpoint
 from registry.models.drill import DrillSchedule
 from registry.models.policy import RunPolicy

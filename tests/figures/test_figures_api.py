@@ -5,9 +5,9 @@ from django.utils import timezone
 from pytest import approx
 
 from kb.models.incident import Incident
-from kb.models.job import Job
-from workers.figures import snapshots
-from workers.models.snapshot import Change, FleetSnapshot, RunSnapshot
+from registry.models.snapshot import Change, FleetSnapshot, RunSnapshot
+from registry.reliability import snapshots
+from trainkeep_site.core.models.job import Job
 
 HOUR = 3600
 

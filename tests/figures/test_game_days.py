@@ -8,7 +8,7 @@ from pytest import approx
 
 from kb.models.incident import Incident
 from kb.models.notification import Notification
-from workers.game_days.reminders import remind
+from registry.game_days.reminders import remind
 
 MINUTE = 1 / 60
 

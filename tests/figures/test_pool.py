@@ -4,10 +4,10 @@ from datetime import timedelta
 import pytest
 from django.utils import timezone
 
-from kb import nodes
+from kb.fleet import nodes
 from kb.models.fleet import Node
 from kb.models.notification import Notification
-from workers.figures.pool import notify_if_short, short_pools
+from registry.reliability.pool import notify_if_short, short_pools
 
 
 def reserve(node, *checks, days_ago=1):

@@ -4,7 +4,7 @@ from django.core.exceptions import ValidationError
 from kb.models.fleet import Node
 from kb.models.incident import Incident
 from kb.models.notification import Notification
-from registry.attempts import start_attempt
+from registry.attempts.recording import start_attempt
 from registry.models.attempt import Attempt
 from trainkeep.times import parse_time
 

@@ -10,12 +10,12 @@ import pytest
 from django.core.exceptions import ValidationError
 
 from kb import incidents
-from kb.exporting import EXPORTERS
-from kb.fleets import set_size
+from kb.exports.exporting import EXPORTERS
+from kb.fleet.fleets import set_size
 from kb.models.fleet import Fleet, FleetSize, Node
 from kb.models.incident import Incident
-from kb.models.job import Job
 from kb.models.notification import Notification
+from trainkeep_site.core.models.job import Job
 
 HEADER = ["title", "cause", "nodes", "occurred_at", "recovered_at", "root_cause"]
 ROWS = [

@@ -5,12 +5,12 @@ from datetime import timedelta
 import pytest
 from django.apps import apps
 
-from kb.budgets import set_budget
-from kb.inventory import ensure_fleet
+from kb.fleet.budgets import set_budget
+from kb.fleet.inventory import ensure_fleet
+from kb.fleet.nodes import record_check
 from kb.models.fleet import Node
 from kb.models.incident import Incident
 from kb.models.run import Run
-from kb.nodes import record_check
 from tests.kb.helpers import WATCHDOG, at, ok, refused, start_attempt, url
 
 

@@ -12,8 +12,8 @@ import zipfile
 import pytest
 from django.core.exceptions import ValidationError
 
-from kb.masking import files
-from kb.masking.files import masked_file, zstd
+from trainkeep_site.core.masking import files
+from trainkeep_site.core.masking.files import masked_file, zstd
 
 TOKEN = b"hf_" + b"qVxTzLmNbRkWpYdGsHcJfAeUoIiKlMnBvC"
 LOG = b"step 1\nlogin with %s failed\ncaf\xe9\n"

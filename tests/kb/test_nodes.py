@@ -6,12 +6,12 @@ import zipfile
 
 import pytest
 
+from kb.fleet.inventory import ensure_fleet
+from kb.fleet.nodes import record_check
 from kb.incidents import PastIncident, store_history
-from kb.inventory import ensure_fleet
 from kb.models.fleet import Node
 from kb.models.incident import Incident
 from kb.models.notification import Notification
-from kb.nodes import record_check
 from tests.kb.helpers import XID_79, at, listed, ok, refused, state_of, url
 
 

@@ -14,10 +14,10 @@ from django.utils import timezone
 
 from kb.models.notification import Delivery, Notification
 from kb.notifications.incidents import tell_of_running_overruns
+from registry.checkpoints.status import set_copy_status
 from registry.models.attempt import Attempt
 from registry.models.checkpoint import Status
 from registry.resume.state import refresh_state
-from registry.status import set_copy_status
 from tests.kb.helpers import at, ok, refused, start_attempt, url
 
 CHANNELS = "/api/v1/channels/"

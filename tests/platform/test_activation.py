@@ -10,12 +10,12 @@ from pathlib import Path
 import pytest
 from django.utils import timezone
 
-from kb.models.installation import Installation
 from kb.models.run import Run
 from registry.models.checkpoint import Copy
 from registry.retention.deletion import enforce
 from tests.kb.test_notifications import Hook, serving
 from tests.registry.story import Story
+from trainkeep_site.core.models.installation import Installation
 from workers.drills.scratch import Scratch
 
 RELEASE_1_0 = Path(__file__).parents[1] / "compatibility" / "release_1_0"

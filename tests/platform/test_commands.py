@@ -4,7 +4,7 @@ import requests
 
 from trainkeep_site import data_dir
 from trainkeep_site.demo import records
-from trainkeep_site.gameday.service import temporary_service
+from trainkeep_site.demo.game_day.service import temporary_service
 
 
 def test_the_demo_is_removed_after_the_storage_roots_have_changed(db, settings, tmp_path):

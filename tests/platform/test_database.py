@@ -4,10 +4,10 @@ import pytest
 from django.db import IntegrityError, connection, transaction
 from django.db.migrations.recorder import MigrationRecorder
 
-from kb.models.job import Job
 from kb.models.run import Run
 from trainkeep.errors import TrainkeepError
 from trainkeep_site.bootstrap import pending_migrations
+from trainkeep_site.core.models.job import Job
 
 
 def fail_inside():

@@ -12,8 +12,8 @@ import pytest
 from django.db import OperationalError
 
 from kb.models.incident import Incident
-from kb.names import SYSTEM_ACTOR
 from tests.support.waiting import free_port
+from trainkeep_site.core.names import SYSTEM_ACTOR
 
 
 def post(api, body, content_type="application/json"):

@@ -10,9 +10,9 @@ from django.utils import timezone
 from kombu import Connection
 
 import workers.jobs
-from kb import jobs
-from kb.models.job import Job, Worker
 from tests.support.waiting import wait_until
+from trainkeep_site.core import jobs
+from trainkeep_site.core.models.job import Job, Worker
 from workers.runtime import disk_broker
 from workers.runtime.app import app
 from workers.runtime.presence import node_name, take_name

@@ -13,11 +13,11 @@ from celery import Celery
 from django.db import connection
 from django.utils import timezone
 
-from kb import jobs
-from kb.models.job import Job, Worker
 from tests.support import services
 from tests.support.server import clean_environment
 from tests.support.waiting import wait_until
+from trainkeep_site.core import jobs
+from trainkeep_site.core.models.job import Job, Worker
 from workers.tasks import TASKS
 
 # The real worker, with more kinds of job. `blocks` runs until its lease is lost.
@@ -25,7 +25,7 @@ WORKER = """
 import sys, time, django
 django.setup()
 from django.db import OperationalError
-from kb.models.job import Job
+from trainkeep_site.core.models.job import Job
 from workers.runtime.worker import run_worker
 from workers.tasks import TASKS, Category, Task
 

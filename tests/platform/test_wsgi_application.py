@@ -10,7 +10,7 @@ import pytest
 from django.core.wsgi import get_wsgi_application
 from django.db import connection
 
-from registry.attempts import start_attempt
+from registry.attempts.recording import start_attempt
 from registry.models.checkpoint import Checkpoint
 from trainkeep_site.accounts.models import AuditEntry
 from trainkeep_site.accounts.tokens import create_token, revoke_token

@@ -5,7 +5,7 @@ import shutil
 import numpy
 import pytest
 
-from registry import compaction
+from registry.checkpoints import compaction
 from registry.models.checkpoint import Manifest
 from tests.registry.story import describe, flip_bit, write_weights
 

@@ -3,9 +3,9 @@ from datetime import timedelta
 import pytest
 from django.utils import timezone
 
-from kb import jobs
 from kb.models.fleet import Fleet
-from kb.models.job import Job
+from trainkeep_site.core import jobs
+from trainkeep_site.core.models.job import Job
 
 pytestmark = pytest.mark.django_db
 

@@ -5,9 +5,9 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from django.db import connection, transaction
 
-from kb import jobs
-from kb.models.job import Job
 from tests.support.waiting import wait_until
+from trainkeep_site.core import jobs
+from trainkeep_site.core.models.job import Job
 
 pytestmark = [
     pytest.mark.django_db(transaction=True),

@@ -3,11 +3,11 @@ import uuid
 import pytest
 
 from kb.models.fleet import Node
-from kb.models.job import Job
 from kb.models.run import Run
 from registry.models.attempt import Attempt
 from registry.models.checkpoint import Checkpoint
 from tests.registry.story import describe, write_weights
+from trainkeep_site.core.models.job import Job
 
 URL = "/api/v1/checkpoints/"
 FILE = {"path": "a", "size": 1, "digest": "sha256:" + "0" * 64}

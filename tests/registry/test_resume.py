@@ -1,6 +1,6 @@
 import pytest
 
-from registry import marks
+from registry.checkpoints import pins
 from registry.models.checkpoint import Checkpoint
 from registry.models.resume import ResumeState
 from registry.resume import candidates
@@ -21,7 +21,7 @@ def test_each_newer_checkpoint_is_explained(story):
     attempt = story.start(0)
     good = story.save(100, 1, attempt)
     flip_bit(story.files[story.save(200, 2, attempt, verify=False)])
-    marks.set_drill_state(Checkpoint.objects.get(id=story.save(300, 3, attempt)), "failed")
+    pins.set_drill_state(Checkpoint.objects.get(id=story.save(300, 3, attempt)), "failed")
     story.save(400, 4, attempt, verify=False)
 
     answer = story.resume()

@@ -5,13 +5,13 @@ import numpy
 import pytest
 from django.db.models import F
 
-from kb import jobs
-from kb.models.job import Job
 from kb.models.run import Run
-from registry import marks
+from registry.checkpoints import pins
 from registry.models.checkpoint import Checkpoint
 from registry.retention.deletion import enforce
 from tests.registry.story import describe, flip_bit, write_weights
+from trainkeep_site.core import jobs
+from trainkeep_site.core.models.job import Job
 from workers.jobs import delete_files
 
 
@@ -233,7 +233,7 @@ def test_unverified_and_corrupt_checkpoints_do_not_count(story, saved):
 
 def test_what_is_pinned_held_forked_or_built_upon_is_spared(story, saved):
     story.send("patch", f"checkpoints/{saved[1]}/", {"pinned": True})
-    marks.hold(Checkpoint.objects.get(id=saved[3]), key="drill", reason="in a drill")
+    pins.hold(Checkpoint.objects.get(id=saved[3]), key="drill", reason="in a drill")
     story.start(20, "fork", weights_from=saved[4])
     story.save(12, 13, base=saved[5])
 

@@ -8,13 +8,13 @@ import torch
 from blake3 import blake3
 from django.utils import timezone
 
-from kb import jobs
-from kb.models.job import Job
-from registry import marks
+from registry.checkpoints import pins
 from registry.models.checkpoint import Checkpoint, Copy
 from registry.verification.limits import limiter_for
 from registry.verification.scrub import scrub
 from tests.registry.story import describe, flip_bit, write_weights
+from trainkeep_site.core import jobs
+from trainkeep_site.core.models.job import Job
 from workers.jobs import verify
 from workers.runtime.handlers import run_handler
 
@@ -329,7 +329,7 @@ def test_a_checkpoint_on_s3_is_verified_and_its_overwrite_is_noticed(story, s3, 
 def test_a_scrub_of_one_that_failed_its_drill_condemns_no_successor(story):
     attempt = story.start(0)
     odd = story.save(100, 1, attempt, tensors={"stray.weight": numpy.ones((8, 8), "float32")})
-    marks.set_drill_state(Checkpoint.objects.get(id=odd), "failed")
+    pins.set_drill_state(Checkpoint.objects.get(id=odd), "failed")
     sound = story.save(200, 2, attempt)
 
     story.reverify(odd)

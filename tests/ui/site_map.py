@@ -2,17 +2,18 @@
 
 from django.urls import reverse
 
-from frontend import demo_history, urls
-from frontend.demo_history import cast
+from frontend import urls
 from kb import incidents, signatures
 from kb.models.evidence import Evidence
 from kb.models.incident import Incident
 from kb.notifications.channels import create_channel
+from registry import game_days
 from registry.models.checkpoint import Checkpoint
 from registry.models.drill import Bisection, Drill
 from trainkeep_site.accounts.tokens import create_token
 from trainkeep_site.accounts.users import create_user
-from workers import game_days
+from trainkeep_site.demo import history
+from trainkeep_site.demo.history import definitions
 
 DOWNLOADS = {"incident-export", "postmortem", "evidence-download", "node-pack"}
 
@@ -23,8 +24,8 @@ def takes(route, method):
 
 def fill_site():
     """Store the records, and return {name: address} for every route that shows a page."""
-    fleet = demo_history.create()
-    run = fleet.runs.get(name=cast.LARGE.name)
+    fleet = history.create()
+    run = fleet.runs.get(name=definitions.LARGE.name)
     incident = Incident.objects.get(fleet=fleet, cause="sdc")
     log = Evidence.objects.get(kind="log", incident__fleet=fleet)
     incidents.add_log(incident, log.text, actor="test")
@@ -40,7 +41,7 @@ def fill_site():
         run=run, recipe="r", status="failed", first_bad=tainted, finished_at=tainted.saved_at
     )
     held = fleet.game_days.get()
-    planned, _ = game_days.plan_game_day(cast.SMALL.name, actor="test")
+    planned, _ = game_days.plan_game_day(definitions.SMALL.name, actor="test")
     signature, _ = signatures.create_signature(
         actor="test", name="Pump", pattern="coolant pump stalled", cause="host"
     )
@@ -62,7 +63,7 @@ def fill_site():
         bisection.pk: "bisection",
         fleet.name: "fleet fleet-losses fleet-edit fleet-audit fleet-spares spare-reserve "
         "spare-rotate fleet-budgets budget-set",
-        cast.LEMONS[1]: "node node-state node-check",
+        definitions.LEMONS[1]: "node node-state node-check",
         held.pk: "game-day",
         "sdc": "runbook-edit",
         "sacct": "import",
@@ -79,7 +80,7 @@ def fill_site():
     return pages | {
         "checkpoint-corrupt": reverse("checkpoint", args=[corrupt.pk]),
         "checkpoint-drilled": reverse("checkpoint", args=[failed.checkpoint.pk]),
-        "run-small": reverse("run", args=[cast.SMALL.name]),
+        "run-small": reverse("run", args=[definitions.SMALL.name]),
         "incident-resolved": reverse("incident", args=[log.incident_id]),
         "game-day-planned": reverse("game-day", args=[planned.pk]),
         "incident-search": reverse("incidents") + "?q=bus",

@@ -12,24 +12,26 @@ from django.test.utils import CaptureQueriesContext
 from django.urls import NoReverseMatch, resolve, reverse
 from django.utils import timezone
 
-from frontend import demo_history, urls
-from frontend.demo_history import cast
-from kb import incidents, inventory, nodes, signatures
+from frontend import urls
+from kb import incidents, signatures
+from kb.fleet import inventory, nodes
 from kb.models.fleet import Fleet, Node
 from kb.models.incident import Incident
-from kb.models.job import Worker
 from kb.models.run import Run
 from kb.notifications.channels import create_channel, send_test
+from registry import game_days
 from registry.drills.schedules import update_schedule
 from registry.models.checkpoint import Checkpoint
 from registry.models.drill import Drill
 from registry.models.resume import ResumeState
+from registry.reliability.snapshots import refresh
 from tests.ui.reading import Document, text_of
 from tests.ui.site_map import takes
 from trainkeep_site.accounts.tokens import create_token
 from trainkeep_site.accounts.users import create_user
-from workers import game_days
-from workers.figures.snapshots import refresh
+from trainkeep_site.core.models.job import Worker
+from trainkeep_site.demo import history
+from trainkeep_site.demo.history import definitions
 
 # It would leave a text, an attribute in either quotes or a textarea; and it is a valid run name.
 MARKUP = "\"'><img src=x onerror=alert(1) data-planted>{{7*7}}"
@@ -120,7 +122,7 @@ def test_markup_in_any_stored_text_shows_as_text(web, pages):
     incidents.add_log(incident, f"NVRM: Xid (PCI:0000:9a:00): 79, {CLOSING}", actor=MARKUP)
     incidents.update_incident(incident, actor=MARKUP, recovery_action=CLOSING)
     web.post("/settings/runbooks/sdc/", {"text": f"{CLOSING} [x](javascript:x)", "version": 0})
-    renamed = {cast.LARGE.name: f"run{MARKUP}", "synthetic-h100": f"fleet{MARKUP}"}
+    renamed = {definitions.LARGE.name: f"run{MARKUP}", "synthetic-h100": f"fleet{MARKUP}"}
     for old, new in renamed.items():
         for model in (Run, Fleet):
             model.objects.filter(name=old).update(name=new)
@@ -180,8 +182,11 @@ def _query_counts(web, pages):
 
 
 def _add_more_of_everything(numbers):
-    history = demo_history.create()
-    large, open_one = history.runs.get(name=cast.LARGE.name), Incident.objects.get(cause="sdc")
+    fleet = history.create()
+    large, open_one = (
+        fleet.runs.get(name=definitions.LARGE.name),
+        Incident.objects.get(cause="sdc"),
+    )
     tainted = large.checkpoints.filter(tainted=True).latest("step")
     for number in numbers:
         name = f"more{number}"
@@ -192,7 +197,7 @@ def _add_more_of_everything(numbers):
         game_days.plan_game_day(name, actor="t")
         for spare in (
             *inventory.ensure_nodes([name], fleet),
-            history.nodes.get(name=cast.NODES[490 + number]),
+            history.nodes.get(name=definitions.NODES[490 + number]),
         ):
             nodes.set_state(spare, "spare", actor="t")
         long_ago = timezone.now() - timedelta(days=1)
@@ -201,12 +206,12 @@ def _add_more_of_everything(numbers):
                 actor="t",
                 title="Replica weights differ",
                 run=target,
-                nodes=[cast.LEMONS[1]],
+                nodes=[definitions.LEMONS[1]],
                 occurred_at=long_ago,
             )
         incidents.add_comment(open_one, name, actor="t")
         incidents.add_log(open_one, name, actor="t")
-        open_one.node_links.create(node=history.nodes.get(name=cast.NODES[480 + number]))
+        open_one.node_links.create(node=history.nodes.get(name=definitions.NODES[480 + number]))
         drill = tainted.drills.create(run=large, kind="load", status="failed", standing=True)
         drill.runs.create(number=1, worker=name, device="cpu")
         tainted.copies.create(uri=f"synthetic://{name}", place=name, status="verified")

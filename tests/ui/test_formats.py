@@ -5,7 +5,7 @@ from django.utils import timezone
 
 from frontend import formats
 from frontend.charts import Axis, Chart, Series
-from frontend.drawings.figure_charts import daily_ettr
+from frontend.drawings.metric_charts import daily_ettr
 from frontend.forms.fields import TypedTime
 from frontend.templatetags.ui import estimate
 

@@ -5,9 +5,7 @@ import zipfile
 
 from django.core.files.uploadedfile import SimpleUploadedFile
 
-from frontend import demo_history
-from frontend.demo_history import cast
-from kb.budgets import FleetBudgets
+from kb.fleet.budgets import FleetBudgets
 from kb.models.fleet import Fleet, Node
 from kb.models.incident import Incident
 from kb.models.notification import Notification
@@ -15,23 +13,25 @@ from kb.models.run import Run
 from kb.runbooks import runbook_for
 from kb.signatures import diagnose_log
 from registry.models.checkpoint import Checkpoint
+from registry.models.game_day import GameDay
 from registry.models.resume import ResumeState
 from registry.policies import policy_of
 from registry.resume import resume_point
 from tests.ui.reading import Document, submit, text_of
 from trainkeep_site.accounts.tokens import find_token
-from workers.models.game_day import GameDay
+from trainkeep_site.demo import history
+from trainkeep_site.demo.history import definitions
 
 
 def large_run():
-    return Run.objects.get(name=cast.LARGE.name)
+    return Run.objects.get(name=definitions.LARGE.name)
 
 
 def test_the_history_is_marked_harmless_and_removable(pages, run_jobs):
     statuses = dict(Checkpoint.objects.values_list("id", "status"))
     count = Incident.objects.count()
 
-    fleet = demo_history.create()
+    fleet = history.create()
     run_jobs(delayed=True)
 
     assert Incident.objects.count() == count > 150
@@ -50,11 +50,13 @@ def test_home_lists_what_needs_attention(web, pages):
 
 
 def test_home_names_a_run_with_no_safe_checkpoint_unless_it_has_finished(web, pages):
-    ResumeState.objects.exclude(run__name=cast.SMALL.name).update(outcome="unsafe")
+    ResumeState.objects.exclude(run__name=definitions.SMALL.name).update(outcome="unsafe")
 
     items = web.get("/").context["attention"]
 
-    assert [item.text for item in items if item.label == "No safe checkpoint"] == [cast.LARGE.name]
+    assert [item.text for item in items if item.label == "No safe checkpoint"] == [
+        definitions.LARGE.name
+    ]
 
 
 def test_the_run_page_explains_each_skipped_checkpoint(web, pages):
@@ -108,17 +110,17 @@ def test_durations_are_typed_as_people_type_them(web, pages):
 
 
 def test_a_spare_is_swapped_in_from_the_incident(web, pages):
-    response = submit(web, pages["spare-swap"], "node", node=cast.LEMONS[1])
+    response = submit(web, pages["spare-swap"], "node", node=definitions.LEMONS[1])
 
-    assert f"is in service for {cast.LEMONS[1]}" in text_of(response)
+    assert f"is in service for {definitions.LEMONS[1]}" in text_of(response)
     assert Incident.objects.get(cause="sdc").remedy == "swap"
 
 
 def test_a_node_is_quarantined_and_its_evidence_downloaded(web, pages):
-    submit(web, f"/nodes/{cast.NODES[0]}/state/?state=quarantined", "state", reason="Smoke")
-    pack = b"".join(web.get(f"/nodes/{cast.NODES[0]}/evidence.zip").streaming_content)
+    submit(web, f"/nodes/{definitions.NODES[0]}/state/?state=quarantined", "state", reason="Smoke")
+    pack = b"".join(web.get(f"/nodes/{definitions.NODES[0]}/evidence.zip").streaming_content)
 
-    assert Node.objects.get(name=cast.NODES[0]).state == "quarantined"
+    assert Node.objects.get(name=definitions.NODES[0]).state == "quarantined"
     assert "README.md" in zipfile.ZipFile(io.BytesIO(pack)).namelist()
 
 
@@ -129,12 +131,14 @@ def test_a_signature_is_made_from_a_log_and_tried_on_the_past(web, pages):
     web.post(pages["signature-from-log"], values | {"name": "Our bus fault"})
 
     assert "It matches 2 incidents" in text_of(tried)
-    log = cast.BUS_LOG.format(node="syn9", at="2025-01-01 10:00:00", earlier="")
+    log = definitions.BUS_LOG.format(node="syn9", at="2025-01-01 10:00:00", earlier="")
     assert diagnose_log(log).signature == "user:Our bus fault"
 
 
 def test_a_game_day_is_planned_injected_and_scored(web, pages):
-    planned = submit(web, "/game-days/new/", "run", run=cast.LARGE.name, scenarios=["kill_node"])
+    planned = submit(
+        web, "/game-days/new/", "run", run=definitions.LARGE.name, scenarios=["kill_node"]
+    )
     day = planned.context["game_day"]
 
     submit(web, f"/game-days/scenarios/{day.scenarios.get().pk}/inject/", "node", node="syn001")

@@ -6,13 +6,14 @@ from datetime import timedelta
 from django.core.files.uploadedfile import SimpleUploadedFile
 from django.utils import timezone
 
-from frontend.demo_history import cast
 from frontend.templatetags.ui import with_code
-from kb import incidents, inventory, nodes
+from kb import incidents
+from kb.fleet import inventory, nodes
 from kb.models.fleet import Fleet
 from kb.models.run import Run
+from registry.reliability.snapshots import refresh
 from tests.ui.reading import text_of
-from workers.figures.snapshots import refresh
+from trainkeep_site.demo.history import definitions
 
 
 def test_a_refused_form_says_that_its_files_must_be_chosen_again(web):
@@ -27,7 +28,7 @@ def test_a_refused_form_says_that_its_files_must_be_chosen_again(web):
 
 
 def test_a_synthetic_run_that_lists_drills_is_not_called_never_drilled(web, pages):
-    page = web.get(f"/runs/{cast.LARGE.name}/").content
+    page = web.get(f"/runs/{definitions.LARGE.name}/").content
 
     assert b"Resume drill of step" in page
     assert b"never been drilled" not in page
@@ -75,7 +76,7 @@ def test_the_backtest_draws_the_chosen_policy_and_marks_the_days_it_fell_short(w
 
 
 def test_a_step_is_spelt_as_in_logs_and_paths(web, pages):
-    run = Run.objects.get(name=cast.LARGE.name)
+    run = Run.objects.get(name=definitions.LARGE.name)
     checkpoint = run.checkpoints.order_by("-step").first()
     for address in ("/runs/", f"/runs/{run.name}/", f"/checkpoints/{checkpoint.pk}/"):
         page = web.get(address).content.decode()

@@ -6,8 +6,8 @@ from collections.abc import Callable
 from django.db import DatabaseError
 from django.http import HttpRequest, HttpResponseBase
 
-from kb.masking.values import masked
 from trainkeep_site.accounts.models import AuditEntry, Role, Token
+from trainkeep_site.core.masking.values import masked
 from trainkeep_site.http.address import client_address
 
 logger = logging.getLogger(__name__)

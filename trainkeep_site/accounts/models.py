@@ -8,8 +8,8 @@ from django.contrib.auth.validators import UnicodeUsernameValidator
 from django.db import models
 from django.utils import timezone
 
-from kb.masking.fields import MaskedCharField
 from trainkeep_site.core.authority import Authority
+from trainkeep_site.core.masking.fields import MaskedCharField
 
 
 class Role(models.TextChoices):

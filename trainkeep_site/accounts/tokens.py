@@ -11,10 +11,10 @@ from django.core.exceptions import ValidationError
 from django.db import DatabaseError, transaction
 from django.utils import timezone
 
-from kb.errors import Conflict
-from kb.names import SYSTEM_ACTOR
 from trainkeep_site.accounts import audit
 from trainkeep_site.accounts.models import Role, Token
+from trainkeep_site.core.errors import Conflict
+from trainkeep_site.core.names import SYSTEM_ACTOR
 
 _USE_RESOLUTION = timedelta(minutes=10)
 # Written out because every request runs it, and building a query costs more than running this one.

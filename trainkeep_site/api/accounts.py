@@ -9,10 +9,10 @@ from rest_framework import serializers
 from rest_framework.request import Request
 from rest_framework.response import Response
 
-from kb.api.base import ApiView
-from kb.api.fields import Body, Id, Name, Time
 from trainkeep_site.accounts import tokens, users
 from trainkeep_site.accounts.models import AuditEntry, Role, Token, User
+from trainkeep_site.core.api.base import ApiView
+from trainkeep_site.core.api.fields import Body, Id, Name, Time
 
 
 class Caller(serializers.Serializer):

@@ -6,9 +6,9 @@ from rest_framework import serializers
 from rest_framework.request import Request
 from rest_framework.response import Response
 
-from kb.api.base import ApiView
-from kb.installation import why_inactive
-from trainkeep_site.backups.activation import activate
+from registry.activation import activate
+from trainkeep_site.core.api.base import ApiView
+from trainkeep_site.core.installation import why_inactive
 
 
 class InstallationSerializer(serializers.Serializer):

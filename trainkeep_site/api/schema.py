@@ -9,7 +9,7 @@ from drf_spectacular.utils import extend_schema
 from rest_framework.request import Request
 from rest_framework.response import Response
 
-from kb.api.base import ApiView
+from trainkeep_site.core.api.base import ApiView
 
 
 @functools.cache

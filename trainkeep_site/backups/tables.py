@@ -14,7 +14,7 @@ from django.db.backends.base.base import BaseDatabaseWrapper
 from django.db.models import BinaryField, Field, JSONField, Model
 from psycopg.errors import DeadlockDetected, LockNotAvailable
 
-from kb.models.job import Worker
+from trainkeep_site.core.models.job import Worker
 
 _BATCH = 2000
 _LOCKING_SECONDS = 120

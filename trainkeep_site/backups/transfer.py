@@ -15,7 +15,6 @@ from django.utils import timezone
 
 from kb.models.fleet import Fleet
 from kb.models.incident import Incident
-from kb.models.installation import Installation
 from kb.models.run import Run
 from trainkeep._version import __version__
 from trainkeep.errors import TrainkeepError
@@ -25,8 +24,9 @@ from trainkeep_site.backups import archive
 from trainkeep_site.backups.tables import replace_records, sqlite_file
 from trainkeep_site.bootstrap import pending_migrations
 from trainkeep_site.core.config import config_path
+from trainkeep_site.core.models.installation import Installation
 from trainkeep_site.data_dir import DATABASE
-from trainkeep_site.supervisor import TRAINKEEP
+from trainkeep_site.server.supervisor import TRAINKEEP
 
 
 def back_up(target: Path, *, actor: str) -> None:

@@ -11,7 +11,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     bootstrap.start_django(args, create=False)
-    from trainkeep_site.backups.activation import activate
+    from registry.activation import activate
 
     print(activate(actor=terminal.actor()))
     return 0

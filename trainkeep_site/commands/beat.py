@@ -4,7 +4,7 @@ import argparse
 import signal
 
 from trainkeep_site import bootstrap
-from trainkeep_site.supervisor import end_with_supervisor
+from trainkeep_site.server.supervisor import end_with_supervisor
 
 
 def configure(parser: argparse.ArgumentParser) -> None:

@@ -24,7 +24,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     since, until = (parse_time(text) if text else None for text in (args.since, args.until))
     start_django(args, create=False)
-    from kb.exporting import EXPORTERS, select_incidents
+    from kb.exports.exporting import EXPORTERS, select_incidents
 
     with terminal.plain_errors():
         incidents = select_incidents(fleet=args.fleet, run=args.run, since=since, until=until)

@@ -47,8 +47,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from trainkeep_site.gameday.exercise import Exercise
-    from trainkeep_site.gameday.service import temporary_service
+    from trainkeep_site.demo.game_day.exercise import Exercise
+    from trainkeep_site.demo.game_day.service import temporary_service
 
     # So that being stopped unwinds, and takes the job and the service along.
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))

@@ -16,9 +16,9 @@ def run(args: argparse.Namespace) -> int:
     bootstrap.start_django(args)
     from django.conf import settings
 
-    from kb.installation import WHAT_IS_OFF
     from trainkeep_site.backups.transfer import restore
     from trainkeep_site.core.config import config_path
+    from trainkeep_site.core.installation import WHAT_IS_OFF
 
     done = restore(args.file, replace=args.replace, actor=terminal.actor())
     print(f"Restored {done['records']:,} records, as they were at {done['created_at'][:19]}Z.")

@@ -14,8 +14,9 @@ from pathlib import Path
 from typing import IO
 
 from trainkeep.errors import TrainkeepError
-from trainkeep_site import bootstrap, data_dir, listening
-from trainkeep_site.supervisor import Child, Supervisor, end_with_supervisor
+from trainkeep_site import bootstrap, data_dir
+from trainkeep_site.server import listening
+from trainkeep_site.server.supervisor import Child, Supervisor, end_with_supervisor
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -71,7 +72,7 @@ def _only_service(directory: Path) -> IO[str]:
 
 
 def _worker_is_up(since: float) -> bool:
-    from kb.jobs import live_workers
+    from trainkeep_site.core.jobs import live_workers
 
     return any(worker.started_at.timestamp() >= since for worker in live_workers())
 

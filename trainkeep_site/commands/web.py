@@ -2,8 +2,9 @@
 
 import argparse
 
-from trainkeep_site import bootstrap, listening
-from trainkeep_site.supervisor import end_with_supervisor
+from trainkeep_site import bootstrap
+from trainkeep_site.server import listening
+from trainkeep_site.server.supervisor import end_with_supervisor
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -15,7 +16,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     end_with_supervisor()
     bootstrap.start_django(args)
-    from trainkeep_site.web_server import WebServer
+    from trainkeep_site.server.web_server import WebServer
 
     descriptor = listening.listen(args.host, args.port).detach() if args.fd is None else args.fd
     WebServer(f"fd://{descriptor}").run()

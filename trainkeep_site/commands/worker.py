@@ -5,7 +5,7 @@ import warnings
 
 from trainkeep.errors import TrainkeepError
 from trainkeep_site import bootstrap
-from trainkeep_site.supervisor import end_with_supervisor
+from trainkeep_site.server.supervisor import end_with_supervisor
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -23,7 +23,7 @@ def run(args: argparse.Namespace) -> int:
     bootstrap.start_django(args)
     # Celery warns against root because of pickled messages, and ours are JSON.
     warnings.filterwarnings("ignore", message="(?s).*superuser privileges")
-    from kb.jobs import QUEUES
+    from trainkeep_site.core.jobs import QUEUES
     from workers.runtime.worker import run_worker
 
     queues = [queue.strip() for queue in args.queues.split(",")] if args.queues else None

@@ -1,1 +1,1 @@
-"""What every other package of the server builds on. It imports none of them."""
+"""The lowest app: configuration, jobs, locks, masking and the base of the API."""

@@ -6,10 +6,9 @@ from pathlib import Path
 from django.db import connections
 from django.utils import timezone
 
-from frontend import demo_history
 from trainkeep.api.client import Client
 from trainkeep_site.accounts.tokens import create_token, revoke_token
-from trainkeep_site.demo import records
+from trainkeep_site.demo import history, records
 from trainkeep_site.demo.story import Story, say
 
 
@@ -21,7 +20,7 @@ def play(*, url: str, data_dir: Path) -> None:
     token, secret = create_token(name="demo", role="oncall", expires_at=expires_at, actor="demo")
     try:
         Story(Client(url, secret), secret, records.output_directory()).tell()
-        demo_history.create()
+        history.create()
         say("Added a synthetic quarter of fleet history, so that every page has something to show.")
         say(f"Remove all demo records with: trainkeep demo remove --data-dir {data_dir}")
     finally:

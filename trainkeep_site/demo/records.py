@@ -8,9 +8,7 @@ from pathlib import Path
 from django.conf import settings
 from django.db import transaction
 
-from kb.inventory import ensure_fleet, ensure_nodes
-from kb.jobs import live_workers
-from kb.locks import lock_history
+from kb.fleet.inventory import ensure_fleet, ensure_nodes
 from kb.models.fleet import Fleet
 from kb.models.incident import Incident
 from kb.models.run import Run
@@ -18,6 +16,8 @@ from registry import taint
 from trainkeep.errors import TrainkeepError
 from trainkeep.storage import normalize_uri
 from trainkeep_site.core.config import config_path
+from trainkeep_site.core.jobs import live_workers
+from trainkeep_site.core.locks import lock_history
 from trainkeep_site.data_dir import default_storage_root
 
 FLEET = "demo"

@@ -14,7 +14,7 @@ from django.views import defaults
 from rest_framework import exceptions
 from rest_framework.response import Response
 
-from kb.errors import Conflict
+from trainkeep_site.core.errors import Conflict
 
 logger = logging.getLogger(__name__)
 

@@ -10,9 +10,6 @@ from typing import Any
 from django.db import transaction
 from django.utils import timezone
 
-from kb import installation
-from kb.jobs import Lease, Retry
-from kb.locks import lock_history
 from registry.drills import routing
 from registry.drills.finishing import finish_drill
 from registry.drills.runs import store_run, stored_replays
@@ -28,7 +25,10 @@ from trainkeep.drill.resume import judge_crash, judge_resume
 from trainkeep.drill.verdict import FAILED, INCONCLUSIVE, Replay, Verdict
 from trainkeep.manifest import FileRecord
 from trainkeep.storage import Changed, NotFound, StorageError
+from trainkeep_site.core import installation
 from trainkeep_site.core.config import ConfigError
+from trainkeep_site.core.jobs import Lease, Retry
+from trainkeep_site.core.locks import lock_history
 from workers.drills import devices, staging
 from workers.drills.errors import Obstacle
 from workers.drills.loading import run_loader

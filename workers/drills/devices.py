@@ -14,7 +14,7 @@ from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
-from kb.jobs import Retry
+from trainkeep_site.core.jobs import Retry
 from workers.drills.errors import Obstacle
 from workers.drills.recipes import inherited_environment
 

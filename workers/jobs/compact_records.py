@@ -1,7 +1,7 @@
 """Shrinks the records of deleted checkpoints."""
 
-from kb.jobs import Lease
-from registry.compaction import compact, uncompacted
+from registry.checkpoints.compaction import compact, uncompacted
+from trainkeep_site.core.jobs import Lease
 
 
 def run(lease: Lease) -> None:

@@ -1,8 +1,8 @@
 """Notes when checkpoints stop counting, in every run: a trainer may rotate by the plan too."""
 
-from kb.jobs import Lease
 from registry.retention.deletion import runs_with_surplus
 from registry.retention.planning import plan
+from trainkeep_site.core.jobs import Lease
 
 
 def run(lease: Lease) -> None:

@@ -4,14 +4,14 @@ from datetime import timedelta
 
 from django.db import transaction
 
-from kb import installation
-from kb.jobs import Lease, Retry
-from kb.locks import lock_history
-from kb.models.job import Job
 from registry.models.checkpoint import Copy, Status
 from registry.retention.calling_off import call_off_deletion
 from registry.retention.deletion import delete_files, record_failure, record_removal
 from trainkeep.storage import Unreachable
+from trainkeep_site.core import installation
+from trainkeep_site.core.jobs import Lease, Retry
+from trainkeep_site.core.locks import lock_history
+from trainkeep_site.core.models.job import Job
 
 
 def run(lease: Lease) -> None:

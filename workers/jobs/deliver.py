@@ -4,10 +4,10 @@ from datetime import timedelta
 
 from django.utils import timezone
 
-from kb.jobs import Lease, Retry
-from kb.models.job import Job
 from kb.models.notification import Delivery
 from kb.notifications.sending import NotSent, send
+from trainkeep_site.core.jobs import Lease, Retry
+from trainkeep_site.core.models.job import Job
 
 MAX_TRIES = 15
 _LONGEST_WAIT_SECONDS = 3_600

@@ -2,12 +2,12 @@
 
 from django.db import transaction
 
-from kb.jobs import Lease
-from kb.locks import lock_history
-from kb.models.job import Job
 from registry.drills.finishing import finish_drill
 from registry.models.drill import UNFINISHED, Drill
 from trainkeep.drill.verdict import INCONCLUSIVE, Verdict
+from trainkeep_site.core.jobs import Lease
+from trainkeep_site.core.locks import lock_history
+from trainkeep_site.core.models.job import Job
 from workers.drills.conductor import conduct
 
 

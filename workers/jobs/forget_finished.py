@@ -5,8 +5,8 @@ from datetime import timedelta
 from django.contrib.sessions.backends.db import SessionStore
 from django.utils import timezone
 
-from kb import jobs
-from kb.models.job import Worker
+from trainkeep_site.core import jobs
+from trainkeep_site.core.models.job import Worker
 
 
 def run(lease: jobs.Lease) -> None:

@@ -1,7 +1,7 @@
 """Keeps the storage that telemetry takes bounded."""
 
-from kb.jobs import Lease
 from registry.telemetry.batches import forget_old
+from trainkeep_site.core.jobs import Lease
 
 
 def run(lease: Lease) -> None:

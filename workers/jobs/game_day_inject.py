@@ -2,9 +2,9 @@
 
 from django.utils import timezone
 
-from kb.commands import run_configured
-from kb.jobs import Lease
-from workers.models.game_day import GameDay, Scenario
+from registry.models.game_day import GameDay, Scenario
+from trainkeep_site.core.jobs import Lease
+from trainkeep_site.core.operator_commands import run_configured
 
 
 def run(lease: Lease) -> None:

@@ -1,8 +1,8 @@
 """Reminds each fleet of its quarterly game day."""
 
-from kb.jobs import Lease
 from kb.models.fleet import Fleet
-from workers.game_days.reminders import remind
+from registry.game_days.reminders import remind
+from trainkeep_site.core.jobs import Lease
 
 
 def run(lease: Lease) -> None:

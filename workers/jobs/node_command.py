@@ -1,9 +1,9 @@
 """Runs the operator's commands for one node's changes of state, oldest first."""
 
-from kb.jobs import Lease
+from kb.fleet.node_commands import run_command
 from kb.models.fleet import NodeEvent
-from kb.node_commands import run_command
 from kb.notifications import notify
+from trainkeep_site.core.jobs import Lease
 
 
 def run(lease: Lease) -> None:

@@ -2,10 +2,10 @@
 
 from django.db.models import Q
 
-from kb.jobs import Lease
 from kb.models.run import Run
 from registry.models.attempt import Attempt
 from registry.resume.state import refresh_state
+from trainkeep_site.core.jobs import Lease
 
 
 def run(lease: Lease) -> None:

@@ -1,8 +1,8 @@
 """Carries out the retention plans of the runs that have deletion turned on."""
 
-from kb.jobs import Lease
 from kb.models.run import Run
 from registry.retention.deletion import enforce
+from trainkeep_site.core.jobs import Lease
 
 
 def run(lease: Lease) -> None:

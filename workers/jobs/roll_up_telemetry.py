@@ -1,8 +1,8 @@
 """Rolls up the step times that one attempt has sent."""
 
-from kb.jobs import Lease
 from registry.models.attempt import Attempt
 from registry.telemetry.batches import roll_up
+from trainkeep_site.core.jobs import Lease
 
 
 def run(lease: Lease) -> None:

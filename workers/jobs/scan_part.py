@@ -2,14 +2,14 @@
 
 from django.conf import settings
 
-from kb.jobs import Lease
-from kb.models.job import Job
 from registry.models.verification import ScanPart
 from registry.verification.criteria import expected_files
 from registry.verification.limits import limiter_for, reading_threads
 from registry.verification.queue import queue_verification
 from registry.verification.verdict import mark_unchecked
 from trainkeep.verify import scan_files
+from trainkeep_site.core.jobs import Lease
+from trainkeep_site.core.models.job import Job
 
 
 def run(lease: Lease) -> None:

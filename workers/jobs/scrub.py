@@ -2,8 +2,8 @@
 
 from datetime import timedelta
 
-from kb.jobs import Lease
 from registry.verification.scrub import scrub
+from trainkeep_site.core.jobs import Lease
 
 PERIOD = timedelta(minutes=5)
 

@@ -7,8 +7,6 @@ from typing import Any
 from django.conf import settings
 from django.utils import timezone
 
-from kb.jobs import Lease, Retry
-from kb.models.job import Job
 from registry.models.checkpoint import Copy, Status
 from registry.models.verification import ScanPart
 from registry.verification import parts
@@ -25,6 +23,8 @@ from registry.verification.queue import (
 from registry.verification.verdict import mark_unchecked, record_report
 from trainkeep.storage import OutsideRoots, RateLimiter, StorageError
 from trainkeep.verify import Report, files_to_scan, judge_scans, verify_checkpoint
+from trainkeep_site.core.jobs import Lease, Retry
+from trainkeep_site.core.models.job import Job
 
 # A shared file system can show a new file to another host up to a minute late.
 _SLOW_TO_APPEAR = timedelta(seconds=90)

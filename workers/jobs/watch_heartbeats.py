@@ -1,7 +1,7 @@
 """Files an incident for each job that has fallen silent."""
 
-from kb.jobs import Lease
 from registry.telemetry.heartbeats import file_hangs
+from trainkeep_site.core.jobs import Lease
 
 
 def run(lease: Lease) -> None:

@@ -2,7 +2,7 @@
 
 from django.db import migrations
 
-from kb.masking.stored import mask_columns
+from trainkeep_site.core.masking.stored import mask_columns
 
 _FREE_TEXT = {
     "GameDay": ["title", "notes"],

@@ -8,7 +8,7 @@ from datetime import timedelta
 
 from django.db import close_old_connections, connection
 
-from kb import jobs
+from trainkeep_site.core import jobs
 from workers.drills.scratch import remove_abandoned
 from workers.runtime import handlers
 from workers.runtime.presence import Presence

@@ -7,8 +7,8 @@ from datetime import timedelta
 
 from django.db import InterfaceError, OperationalError, close_old_connections, transaction
 
-from kb import jobs
-from kb.models.job import Job
+from trainkeep_site.core import jobs
+from trainkeep_site.core.models.job import Job
 from workers.tasks import TASKS
 
 logger = logging.getLogger(__name__)

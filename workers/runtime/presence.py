@@ -11,10 +11,10 @@ from urllib.parse import quote
 from django.conf import settings
 from django.utils import timezone
 
-from kb.models.job import Worker
 from trainkeep._version import __version__
 from trainkeep.errors import TrainkeepError
 from trainkeep_site.core.config import config
+from trainkeep_site.core.models.job import Worker
 from workers.drills.devices import devices
 from workers.drills.recipes import load_recipes
 from workers.tasks import Category

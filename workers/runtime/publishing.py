@@ -16,9 +16,9 @@ from django.db import close_old_connections, connection
 from django.db.models import QuerySet
 from kombu import Producer
 
-from kb import jobs
-from kb.models.job import Job, Worker
-from kb.signals import job_enqueued
+from trainkeep_site.core import jobs
+from trainkeep_site.core.models.job import Job, Worker
+from trainkeep_site.core.signals import job_enqueued
 from workers.runtime.app import app, queue_name, task_name
 from workers.runtime.presence import node_name
 from workers.tasks import TASKS, Category

@@ -7,7 +7,7 @@ from typing import Any
 from celery import beat
 from django.db import DatabaseError, InterfaceError, close_old_connections
 
-from kb import jobs
+from trainkeep_site.core import jobs
 from workers.tasks import TASKS
 
 logger = logging.getLogger(__name__)

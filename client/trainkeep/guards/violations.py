@@ -24,8 +24,8 @@ def earlier_violations(context: RunContext, limits: Guards, *, armed: bool) -> l
     if armed and limits.on_repeat == "halt" and violations and violations[-1]["halted"]:
         raise ResumeError(
             f"Run {context.run} is halted: its guards tripped twice at step "
-            f"{violations[-1]['step']}, which points to the data. Mend that and delete {path}, or go on without those "
-            "batches with Guards(on_repeat='skip')."
+            f"{violations[-1]['step']}, which points to the data. Fix that and delete "
+            f"{path}, or go on without those batches with Guards(on_repeat='skip')."
         )
     return violations
 

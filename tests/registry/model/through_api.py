@@ -4,7 +4,7 @@ import uuid
 from datetime import datetime, timedelta
 from unittest import mock
 
-from kb import inventory, nodes
+from kb.fleet import inventory, nodes
 from kb.models.run import Run
 from registry.models.checkpoint import Checkpoint, Copy
 from registry.retention.planning import plan

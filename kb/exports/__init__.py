@@ -1,0 +1,1 @@
+"""What leaves as a file: incident tables, postmortems and evidence packs."""

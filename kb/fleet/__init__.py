@@ -1,0 +1,1 @@
+"""Fleets and nodes: their inventory, their states, their budgets and their commands."""

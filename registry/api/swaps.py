@@ -1,0 +1,65 @@
+"""Putting spares into service."""
+
+import uuid
+
+from django.urls import path
+from drf_spectacular.utils import extend_schema
+from rest_framework import serializers
+from rest_framework.request import Request
+from rest_framework.response import Response
+
+from kb.api.incident_view import IncidentView
+from kb.api.lookups import fleet_named
+from registry.reliability import swaps
+from trainkeep_site.core.api.base import ApiView
+from trainkeep_site.core.api.fields import Body, Id, Name
+
+
+class NewSwap(Body):
+    id = Id(required=False)
+    node = Name(required=False, help_text="The node that fails. By default, the only one named.")
+    spare = Name(required=False, help_text="By default, the ready spare that has waited longest.")
+
+
+class NewRotation(NewSwap):
+    node = Name(help_text="The node in service that becomes a spare.")
+
+
+class SwapShape(serializers.Serializer):
+    id = serializers.UUIDField()
+    incident = serializers.UUIDField(source="incident_id", allow_null=True)
+    node = serializers.CharField(source="node.name")
+    spare = serializers.CharField(source="spare.name")
+    at = serializers.DateTimeField()
+    actor = serializers.CharField()
+
+
+class Swaps(IncidentView):
+    ordering = ("-at", "-id")
+
+    @extend_schema(responses=SwapShape(many=True))
+    def get(self, request: Request, id: uuid.UUID) -> Response:
+        """The spares that were swapped in for this incident."""
+        return self.page(self.incident(id).swaps.select_related("node", "spare"), SwapShape)
+
+    @extend_schema(request=NewSwap, responses={200: SwapShape, 201: SwapShape})
+    def post(self, request: Request, id: uuid.UUID) -> Response:
+        """Send a node of the incident to repair, and put a ready spare in service."""
+        swap, new = swaps.swap_in_spare(self.incident(id), actor=self.actor, **self.body(NewSwap))
+        return Response(SwapShape(swap).data, status=201 if new else 200)
+
+
+class Rotations(ApiView):
+    @extend_schema(request=NewRotation, responses={200: SwapShape, 201: SwapShape})
+    def post(self, request: Request, fleet: str) -> Response:
+        """Put a spare in service, and reserve a working node in its place."""
+        swap, new = swaps.rotate_spare(
+            fleet_named(fleet), actor=self.actor, **self.body(NewRotation)
+        )
+        return Response(SwapShape(swap).data, status=201 if new else 200)
+
+
+urlpatterns = [
+    path("incidents/<uuid:id>/swaps/", Swaps.as_view()),
+    path("fleets/<str:fleet>/spares/rotations/", Rotations.as_view()),
+]

@@ -1,0 +1,156 @@
+"""Attempts write the incidents' times: a failure opens one, and the next start closes it."""
+
+import uuid
+from datetime import datetime, timedelta
+from typing import Any
+
+from django.db.models import Q
+from django.dispatch import receiver
+
+from kb.incidents import dismiss_incident, report_fault, stamp_progress
+from kb.incidents.merging import fold_into
+from kb.incidents.nearby import NearbyAttempt, attempts_wanted
+from kb.incidents.reports import JOINED_SOURCES
+from kb.incidents.storing import apply_changes
+from kb.incidents.timeline import is_untouched
+from kb.models.incident import Incident, TimelineEntry
+from kb.signals import incident_changed
+from registry.models.attempt import Attempt
+from registry.signals import attempt_changed
+from trainkeep_site.core.names import SYSTEM_ACTOR
+
+Source = Incident.Source
+# A report can be stamped a little after the end of the attempt that it is about.
+_SLACK = timedelta(minutes=2)
+# These say nothing of a stop, so a restart is not their recovery.
+_NOT_STOPS = (*Incident.FOUND_BESIDE_THE_JOB, Source.IMPORT)
+
+
+@receiver(attempts_wanted)
+def find_attempts(
+    run_id: int | None, attempt_id: uuid.UUID | None, nodes: list[str], at: datetime, **_: Any
+) -> list[NearbyAttempt]:
+    reported = Attempt.objects.filter(implicit=False).order_by("-started_at")
+    running = reported.filter(Q(ended_at=None) | Q(ended_at__gte=at - _SLACK), started_at__lte=at)
+    if attempt_id:
+        found = reported.filter(id=attempt_id)
+    elif run_id:
+        found = running.filter(run_id=run_id)[:1]
+    else:
+        # A job that had just ended well had left its nodes.
+        left = Q(ended_at__lt=at) & ~Q(reason__in=Attempt.FAILURES)
+        found = running.filter(nodes__name__in=nodes[:1_000]).exclude(left).distinct()
+    return [
+        NearbyAttempt(
+            attempt.id, attempt.run_id, frozenset(attempt.nodes.values_list("name", flat=True))
+        )
+        for attempt in found
+    ]
+
+
+@receiver(attempt_changed)
+def follow_attempt(attempt: Attempt, created: bool, **_: Any) -> None:
+    if attempt.implicit:
+        return
+    if (attempt.ended_at or not created) and (placeholder := _placeholder([attempt.id])):
+        _correct_placeholder(placeholder, attempt)
+    elif attempt.reason in Attempt.FAILURES:
+        _file_failure(attempt)
+    stops = attempt.run.incidents.filter(
+        status=Incident.Status.OPEN, occurred_at__lte=attempt.started_at
+    )
+    if attempt.training_at is None:
+        # In a crash loop every earlier stop is still open, and already has its restart.
+        stops = stops.filter(restarted_at=None)
+    for incident in stops.exclude(source__in=_NOT_STOPS):
+        _stamp_restart(incident)
+
+
+@receiver(incident_changed)
+def follow_new_incident(incident: Incident, created: bool, **_: Any) -> None:
+    if not created or incident.run is None or incident.source in _NOT_STOPS:
+        return
+    if incident.source in JOINED_SOURCES:
+        # A report from the spool can arrive after the job is back.
+        _stamp_restart(incident)
+    elif incident.kind == Incident.Kind.UNPLANNED:
+        _replace_placeholder(incident)
+
+
+def _file_failure(attempt: Attempt) -> None:
+    ended_at = attempt.ended_at or attempt.started_at
+    during = Q(attempt_id=None, occurred_at__range=(attempt.started_at, ended_at + _SLACK))
+    known = attempt.run.incidents.filter(
+        Q(attempt_id=attempt.id) | during,
+        Q(recovered_at=None) | Q(recovered_at__gte=ended_at),
+        status__in=Incident.STANDING,
+    ).exclude(source__in=_NOT_STOPS)
+    if any(not incident.leaves_job_running for incident in known):
+        return
+    report_fault(
+        key=f"attempt:{attempt.id}",
+        source=Source.ATTEMPT,
+        actor=SYSTEM_ACTOR,
+        run=attempt.run,
+        attempt_id=attempt.id,
+        **_failure_of(attempt, ended_at),
+    )
+
+
+def _failure_of(attempt: Attempt, ended_at: datetime) -> dict[str, Any]:
+    lost = attempt.reason == Attempt.Reason.LOST
+    return {
+        "title": f"{attempt.run.name} {'stopped without a word' if lost else 'failed'}",
+        "occurred_at": min(attempt.last_seen_at or ended_at, ended_at) if lost else ended_at,
+        "detected_at": ended_at,
+    }
+
+
+def _placeholder(attempt_ids: list[uuid.UUID]) -> Incident | None:
+    """The bare record of an attempt's failure, while nobody has added to it."""
+    bare = Incident.objects.filter(
+        attempt_id__in=attempt_ids,
+        source=Source.ATTEMPT,
+        cause="unknown",
+        status__in=Incident.STANDING,
+    ).first()
+    return bare if bare and is_untouched(bare) else None
+
+
+def _correct_placeholder(placeholder: Incident, attempt: Attempt) -> None:
+    """An attempt that was taken for lost can still report how it ended."""
+    if attempt.reason not in Attempt.FAILURES:
+        truth = f"it ended as {attempt.reason}" if attempt.reason else "it is still running"
+        reason = f"The attempt did not fail: {truth}."
+        dismiss_incident(placeholder, actor=SYSTEM_ACTOR, reason=reason)
+        # So that a real failure of the attempt can still be filed.
+        placeholder.reports.all().delete()
+        return
+    ended_at = min(filter(None, [attempt.ended_at, placeholder.restarted_at]))
+    changes = _failure_of(attempt, ended_at)
+    apply_changes(placeholder, changes, actor=SYSTEM_ACTOR, kind=TimelineEntry.Kind.REPORT)
+
+
+def _stamp_restart(incident: Incident) -> None:
+    later = Attempt.objects.filter(
+        run=incident.run, implicit=False, started_at__gte=incident.occurred_at
+    ).order_by("started_at")
+    if incident.attempt_id:
+        later = later.exclude(id=incident.attempt_id)
+    if (restart := later.first()) is None:
+        return
+    times: dict[str, Any] = {"restarted_at": restart.started_at}
+    trained = later.exclude(training_at=None).first()
+    if trained and trained.training_at:
+        times["recovered_at"] = trained.training_at
+    stamp_progress(incident, actor=SYSTEM_ACTOR, **times)
+
+
+def _replace_placeholder(incident: Incident) -> None:
+    """What someone logs about a failed attempt takes the place of its bare, untouched record."""
+    attempts = find_attempts(incident.run_id, incident.attempt_id, [], incident.occurred_at)
+    placeholder = _placeholder([attempt.id for attempt in attempts])
+    recovered_at = incident.recovered_at
+    if placeholder and (recovered_at is None or recovered_at >= placeholder.occurred_at):
+        fold_into(placeholder, incident, actor=SYSTEM_ACTOR)
+        _stamp_restart(incident)

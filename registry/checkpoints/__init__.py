@@ -1,0 +1,1 @@
+"""Checkpoints and their copies: registering them, their status and their pins."""

@@ -1,0 +1,47 @@
+"""What people and drills record about a checkpoint: pins, holds and the drill verdict."""
+
+from django.db import transaction
+
+from kb.models.run import Run
+from registry.models.checkpoint import Checkpoint, DrillState, Hold
+from registry.models.policy import RunEvent
+from registry.signals import safety_changed
+from trainkeep_site.core.locks import lock_history
+
+
+def record(checkpoint: Checkpoint, kind: str, text: str, *, actor: str) -> None:
+    RunEvent.objects.create(
+        run=checkpoint.run, checkpoint=checkpoint, kind=kind, text=text, actor=actor
+    )
+
+
+@transaction.atomic
+def set_pinned(checkpoint: Checkpoint, pinned: bool, *, actor: str) -> None:
+    lock_history(shared=True)
+    if Checkpoint.objects.filter(id=checkpoint.id, pinned=not pinned).update(pinned=pinned):
+        verb = "Pinned" if pinned else "Unpinned"
+        record(checkpoint, verb.lower(), f"{verb} {checkpoint}.", actor=actor)
+    checkpoint.pinned = pinned
+
+
+@transaction.atomic
+def set_drill_state(checkpoint: Checkpoint, state: str) -> None:
+    """`failed` takes the checkpoint out of resume until another state replaces it."""
+    lock_history()
+    row = Checkpoint.objects.filter(id=checkpoint.id)
+    previous = row.values_list("drill", flat=True).get()
+    row.update(drill=state)
+    checkpoint.drill = state
+    if previous != state and DrillState.FAILED in (previous, state):
+        safety_changed.send(Run, run=checkpoint.run)
+
+
+@transaction.atomic
+def hold(checkpoint: Checkpoint, *, key: str, reason: str) -> None:
+    """Keep retention away from a checkpoint until `release(key)`."""
+    lock_history()
+    Hold.objects.get_or_create(checkpoint=checkpoint, key=key, defaults={"reason": reason})
+
+
+def release(key: str) -> None:
+    Hold.objects.filter(key=key).delete()

@@ -1,0 +1,73 @@
+"""A copy's status, and the checkpoint's, which follows from its copies."""
+
+from typing import Any
+
+from django.utils import timezone
+
+from kb.models.run import Run
+from registry.checkpoints.compaction import compact_soon
+from registry.models.checkpoint import Checkpoint, Copy, Status
+from registry.signals import checkpoint_status_changed, copy_failed, safety_changed
+
+_BEST_FIRST = list(Status)
+
+
+def lock_checkpoint(checkpoint: Checkpoint) -> Checkpoint:
+    """Read it afresh, and keep the verdicts on its other copies out until we commit."""
+    return Checkpoint.objects.select_for_update(no_key=True).get(id=checkpoint.id)
+
+
+def set_copy_status(
+    copy: Copy,
+    status: str,
+    detail: str = "",
+    findings: list[dict[str, Any]] | None = None,
+    *,
+    revive: bool = False,
+) -> None:
+    """Store a verdict on a copy. Needs the shared history lock.
+
+    A deleted copy stays as it is, unless `revive` says that its files were looked at since.
+    """
+    checkpoint = lock_checkpoint(copy.checkpoint)
+    previous = Copy.objects.values_list("status", flat=True).get(id=copy.id)
+    if previous == Status.DELETED and not revive:
+        return
+    copy.checkpoint, copy.status, copy.detail = checkpoint, status, detail
+    changed = ["status", "detail"]
+    if previous == Status.DELETED:
+        copy.delete_after = None
+        changed.append("delete_after")
+    if findings is not None:
+        copy.findings, copy.checked_at = findings, timezone.now()
+        changed += ["findings", "checked_at"]
+    copy.save(update_fields=changed)
+    settle(checkpoint)
+    if status != previous and status in (Status.CORRUPT, Status.MISSING):
+        copy_failed.send(Copy, copy=copy)
+
+
+def settle(checkpoint: Checkpoint) -> None:
+    """Give a locked checkpoint the status and the findings of its best copy."""
+    copies = list(checkpoint.copies.defer("hosts", "versions"))
+    previous = checkpoint.status
+    best = min(copies, key=lambda copy: (_BEST_FIRST.index(Status(copy.status)), not copy.findings))
+    if checkpoint.bad_contents and best.status != Status.DELETED:
+        best = next((copy for copy in copies if copy.status == Status.CORRUPT), best)
+        checkpoint.status = Status.CORRUPT
+    else:
+        checkpoint.status = best.status
+    if best.findings or not checkpoint.bad_contents:
+        checkpoint.findings = best.findings
+    checkpoint.checked_at = best.checked_at
+    changed = ["status", "findings", "checked_at"]
+    if checkpoint.status != previous:
+        checkpoint.compacted, checkpoint.uncounted_since = False, None
+        changed += ["compacted", "uncounted_since"]
+    checkpoint.save(update_fields=changed)
+    if checkpoint.status != previous:
+        checkpoint_status_changed.send(Checkpoint, checkpoint=checkpoint, previous=previous)
+        if checkpoint.status == Status.DELETED:
+            compact_soon()
+        if previous == Status.VERIFIED:
+            safety_changed.send(Run, run=checkpoint.run)

@@ -1,0 +1,1 @@
+"""Stores what `registry.rules` derives from the recorded facts, and walks a lineage."""

@@ -1,0 +1,167 @@
+"""Stored figures: when they can be trusted, and how they are brought up to date.
+
+Pages show `stored` figures with their age. The `current_` functions include every committed
+write: they return the snapshot when it does, and otherwise compute on the spot.
+"""
+
+import time
+from collections.abc import Callable
+from datetime import datetime, timedelta
+from typing import Any, TypeVar, cast
+
+from django.db import transaction
+from django.utils import timezone
+
+from kb.models.fleet import Fleet
+from kb.models.run import Run
+from registry.models.checkpoint import Checkpoint, Status
+from registry.models.snapshot import Change, FleetSnapshot, RunSnapshot
+from registry.reliability import ettr, schemas
+from registry.reliability.audit import audit_fleet, audit_run
+from registry.reliability.interval import trusted_node_mtbf
+from registry.reliability.mtbf import faults_by_node, fleet_reliability
+from registry.reliability.outages import read_outages
+from registry.reliability.run_records import read_run
+from registry.reliability.runs import compute_run, compute_runs, settings_of
+from registry.reliability.spares import spare_advice
+from trainkeep_site.core.batches import batched
+from trainkeep_site.core.idempotency import request_digest
+
+REFRESH_EVERY = timedelta(minutes=5)
+Part = FleetSnapshot.Part
+Figures = TypeVar("Figures")
+
+
+def stored(fleet: Fleet, *parts: str) -> dict[str, FleetSnapshot]:
+    """The named parts, in one query. A part that no worker has computed yet is absent."""
+    return {snapshot.part: snapshot for snapshot in fleet.snapshots.filter(part__in=parts)}
+
+
+def current_reliability(
+    fleet: Fleet, since: datetime | None = None, until: datetime | None = None
+) -> schemas.Reliability:
+    def compute() -> schemas.Reliability:
+        return fleet_reliability(read_outages(fleet, since, until))
+
+    return compute() if since or until else _current(fleet, Part.RELIABILITY, compute)
+
+
+def current_spares(
+    fleet: Fleet, since: datetime | None = None, until: datetime | None = None
+) -> schemas.Spares:
+    def compute() -> schemas.Spares:
+        return spare_advice(read_outages(fleet, since, until))
+
+    return compute() if since or until else _current(fleet, Part.SPARES, compute)
+
+
+def current_ettr(
+    fleet: Fleet, since: datetime | None = None, until: datetime | None = None
+) -> schemas.FleetEttr:
+    if since or until:
+        return ettr.fleet_ettr_between(fleet, since, until)
+    return _current(fleet, Part.ETTR, lambda: compute_runs(fleet, None).ettr)
+
+
+def current_interval(run: Run) -> schemas.IntervalAdvice:
+    return cast(schemas.IntervalAdvice, _current_run(run).interval)
+
+
+def current_audit(fleet: Fleet) -> schemas.Audit:
+    """Never stored ones: an audit reads policies, drills and checks, which send no signal."""
+    reliability = current_reliability(fleet)
+    runs = compute_runs(fleet, trusted_node_mtbf(reliability))
+    return audit_fleet(fleet, reliability, current_spares(fleet), runs.snapshots)
+
+
+def current_run_audit(run: Run) -> schemas.Audit:
+    return audit_run(_current_run(run))
+
+
+def _current_run(run: Run) -> RunSnapshot:
+    return compute_run(read_run(run), trusted_node_mtbf(current_reliability(run.fleet)))
+
+
+def _current(fleet: Fleet, part: str, compute: Callable[[], Figures]) -> Figures:
+    changes = Change.objects.filter(fleet_id=fleet.pk)
+    if part != Part.ETTR:
+        changes = changes.filter(outages=True)
+    # Asked first: a refresh that ends in between removes changes only as it stores the snapshot.
+    if changes.exists():
+        return compute()
+    snapshot = stored(fleet, part).get(part)
+    if (
+        snapshot is None
+        or snapshot.computed_at < timezone.now() - 2 * REFRESH_EVERY
+        or snapshot.basis != _basis(fleet)
+        or (part == Part.ETTR and _unannounced_saves(fleet, snapshot.computed_at))
+    ):
+        return compute()
+    return cast(Figures, snapshot.data)
+
+
+def _basis(fleet: Fleet) -> str:
+    return request_digest(
+        {
+            **settings_of(fleet),
+            "ends": fleet.history_ends_at,
+            "sizes": list(fleet.sizes.order_by("since").values_list("since", "nodes")),
+            "nodes": fleet.nodes.count(),
+            # An incident that moves away signals only its new home.
+            "incidents": fleet.incidents.count(),
+        }
+    )
+
+
+def _unannounced_saves(fleet: Fleet, since: datetime) -> bool:
+    """Registration sends no signal; a checkpoint is announced when it stops being pending."""
+    pending = Checkpoint.objects.filter(status=Status.PENDING, run__fleet=fleet)
+    return pending.filter(registered_at__gte=since - timedelta(minutes=1)).exists()
+
+
+def refresh(fleet: Fleet) -> None:
+    """Compute and store a fleet's figures here and now, as a worker would."""
+    figures = Refresh(fleet)
+    with transaction.atomic():
+        figures.store()
+
+
+class Refresh:
+    """All of a fleet's figures, computed outside any transaction and then stored in one."""
+
+    def __init__(self, fleet: Fleet) -> None:
+        began, self._at = time.monotonic(), timezone.now()
+        self._fleet, self._basis = fleet, _basis(fleet)
+        self._changes = list(Change.objects.filter(fleet_id=fleet.pk).values_list("pk", flat=True))
+        outages = read_outages(fleet)
+        reliability = fleet_reliability(outages)
+        self.spares = spare_advice(outages)
+        self._runs = compute_runs(fleet, trusted_node_mtbf(reliability))
+        self._parts: dict[str, Any] = {
+            Part.RELIABILITY: reliability,
+            Part.NODES: faults_by_node(outages),
+            Part.SPARES: self.spares,
+            Part.ETTR: self._runs.ettr,
+            Part.AUDIT: audit_fleet(fleet, reliability, self.spares, self._runs.snapshots),
+        }
+        self._seconds = time.monotonic() - began
+
+    def store(self) -> None:
+        """Call it inside a transaction."""
+        if not Fleet.objects.filter(pk=self._fleet.pk).exists():
+            return
+        for part, data in self._parts.items():
+            values = {"computed_at": self._at, "compute_seconds": self._seconds, "data": data}
+            FleetSnapshot.objects.update_or_create(
+                fleet=self._fleet, part=part, defaults={**values, "basis": self._basis}
+            )
+        remaining = set(self._fleet.runs.values_list("pk", flat=True))
+        RunSnapshot.objects.bulk_create(
+            [snapshot for snapshot in self._runs.snapshots if snapshot.pk in remaining],
+            batch_size=100,
+            update_conflicts=True,
+            unique_fields=["run"],
+            update_fields=[f.name for f in RunSnapshot._meta.fields if not f.primary_key],
+        )
+        for batch in batched(self._changes):
+            Change.objects.filter(pk__in=batch).delete()

@@ -1,0 +1,1 @@
+"""What every REST route shares: the base view, request fields, uploads and downloads."""

@@ -1,1 +1,0 @@
-"""REST routes; the `urlpatterns` of every module here are served under /api/v1/."""

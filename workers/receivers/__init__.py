@@ -1,1 +1,0 @@
-"""Signal receivers; every module here is loaded at start."""
