@@ -1,4 +1,4 @@
-"""Pages show the figures that workers stored, with their age, and never compute them."""
+"""Pages show the metrics that workers stored, with their age, and never compute them."""
 
 from typing import Any
 
@@ -12,12 +12,12 @@ from registry.reliability.snapshots import stored
 SYNTHETIC_FLEET = "synthetic-h100"
 
 
-def fleet_figures(fleet: Fleet, *parts: str) -> dict[str, Any]:
+def fleet_metrics(fleet: Fleet, *parts: str) -> dict[str, Any]:
     """The named parts by name. One that no worker has computed yet is absent."""
     return {part: snapshot.data for part, snapshot in stored(fleet, *parts).items()}
 
 
-def with_figures(fleets: list[Fleet], *parts: str) -> list[dict[str, Any]]:
+def with_metrics(fleets: list[Fleet], *parts: str) -> list[dict[str, Any]]:
     """The same for several fleets in one query, each with its `fleet`."""
     rows: dict[int, dict[str, Any]] = {fleet.pk: {"fleet": fleet} for fleet in fleets}
     snapshots = FleetSnapshot.objects.filter(fleet__in=fleets, part__in=parts)

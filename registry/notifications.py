@@ -1,9 +1,6 @@
 """What people are told about checkpoints."""
 
-from typing import Any
 from urllib.parse import quote
-
-from django.dispatch import receiver
 
 from kb.models.incident import Incident
 from kb.models.run import Run
@@ -12,11 +9,9 @@ from registry.models.attempt import Attempt
 from registry.models.checkpoint import Copy
 from registry.models.taint import TaintScope
 from registry.rules.resume import Outcome
-from registry.signals import copy_failed, resume_outcome_changed, taint_waiting
 
 
-@receiver(copy_failed)
-def tell_of_bad_copy(copy: Copy, **_: Any) -> None:
+def tell_of_bad_copy(copy: Copy) -> None:
     checkpoint, run = copy.checkpoint, copy.checkpoint.run
     if run.demo:
         return
@@ -32,8 +27,7 @@ def tell_of_bad_copy(copy: Copy, **_: Any) -> None:
     )
 
 
-@receiver(resume_outcome_changed)
-def tell_of_unsafe_run(run: Run, outcome: str, **_: Any) -> None:
+def tell_of_unsafe_run(run: Run, outcome: str) -> None:
     if outcome == Outcome.RESUME:
         rearm("no_safe_checkpoint", str(run.pk))
     elif outcome == Outcome.UNSAFE and not run.demo and not _has_finished(run):
@@ -52,8 +46,7 @@ def _has_finished(run: Run) -> bool:
     return newest is not None and newest.reason == Attempt.Reason.COMPLETED
 
 
-@receiver(taint_waiting)
-def tell_of_waiting_taint(incident: Incident, scope: TaintScope, **_: Any) -> None:
+def tell_of_waiting_taint(incident: Incident, scope: TaintScope) -> None:
     if incident.demo:
         return
     notify(

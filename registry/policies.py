@@ -7,10 +7,10 @@ from django.db import transaction
 from django.utils import timezone
 
 from kb.models.run import Run
+from registry import follow_ups
 from registry.models.checkpoint import Checkpoint, Copy
 from registry.models.policy import RunEvent, RunPolicy
 from registry.rules.retention import MIN_KEPT
-from registry.signals import safety_changed
 from trainkeep_site.core import jobs
 from trainkeep_site.core.locks import lock_history
 
@@ -75,7 +75,7 @@ def override_resume(run: Run, checkpoint: Checkpoint, *, reason: str, actor: str
     policy.save()
     text = f"Set the resume point to {checkpoint} of {checkpoint.run}: {reason}"
     RunEvent.objects.create(run=run, checkpoint=checkpoint, actor=actor, kind="override", text=text)
-    safety_changed.send(Run, run=run)
+    follow_ups.safety_changed(run)
 
 
 @transaction.atomic
@@ -86,7 +86,7 @@ def clear_override(run: Run, *, actor: str) -> None:
         policy.save()
         text = "Cleared the override. The resume point follows the run's lineage again."
         RunEvent.objects.create(run=run, actor=actor, kind="override_cleared", text=text)
-        safety_changed.send(Run, run=run)
+        follow_ups.safety_changed(run)
 
 
 def standing_override(run: Run, policy: RunPolicy) -> Checkpoint | None:

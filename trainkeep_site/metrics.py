@@ -1,4 +1,4 @@
-"""Prometheus metrics, read from stored figures so that a scrape computes nothing."""
+"""Prometheus metrics, read from stored snapshots so that a scrape computes nothing."""
 
 from collections.abc import Iterator
 from datetime import datetime, timedelta
@@ -37,7 +37,7 @@ GAUGES = {
     "fleet_spares_recommended": (["fleet"], "The reserve advised for today, in use or idle."),
     "fleet_spares_ready": (["fleet"], "Idle spares that have passed a recent self-check."),
     "fleet_spares_short": (["fleet"], "How many more ready spares are needed."),
-    "fleet_figures_timestamp_seconds": (["fleet"], "When the fleet's figures were computed."),
+    "fleet_figures_timestamp_seconds": (["fleet"], "When the fleet's metrics were computed."),
     "run_running": (["fleet", "run"], "1 while the run has an open attempt."),
     "run_ettr_ratio": (["fleet", "run"], "Effective training time ratio."),
     "run_resumable": (["fleet", "run"], "1 if it has a safe checkpoint, 0 if only others."),

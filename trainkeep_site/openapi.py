@@ -73,6 +73,10 @@ class RouteSchema(AutoSchema):
                 answer.setdefault("headers", {})["Trainkeep-Masked"] = _MASKED_HEADER
         return operation
 
+    def get_serializer_name(self, serializer: Any, direction: Any) -> str:
+        """Generated clients know `IncidentSerializer` as `IncidentShape`."""
+        return re.sub(r"Serializer$", "Shape", type(serializer).__name__)
+
     def get_operation_id(self) -> str:
         """From the method and the whole path, so that no two routes can share one."""
         route = re.sub(r"\{(\w+)\}", r"by_\1", self.path.removeprefix("/api/v1/"))

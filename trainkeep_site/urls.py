@@ -1,7 +1,6 @@
 from django.contrib.auth.views import LogoutView
 from django.urls import include, path
 
-from kb.discovery import load_modules
 from trainkeep_site import probes
 from trainkeep_site.accounts import oidc
 from trainkeep_site.accounts.sign_in import SignIn
@@ -9,15 +8,10 @@ from trainkeep_site.api_docs import api_docs
 from trainkeep_site.http import errors
 from trainkeep_site.metrics import Metrics
 
-api_routes = [
-    route
-    for app in ("registry", "kb", "trainkeep_site")
-    for module in load_modules(f"{app}.api")
-    for route in getattr(module, "urlpatterns", ())
-]
-
 urlpatterns = [
-    path("api/v1/", include(api_routes)),
+    path("api/v1/", include("registry.api.urls")),
+    path("api/v1/", include("kb.api.urls")),
+    path("api/v1/", include("trainkeep_site.api.urls")),
     path("api/docs/", api_docs, name="api-docs"),
     path("healthz", probes.healthz),
     path("readyz", probes.readyz),

@@ -1,7 +1,7 @@
 """Every kind of background job. Each entry becomes the Celery task `trainkeep.KIND`.
 
 To add one, write its `run(lease)` in `workers/jobs/` and list it here. Job rows store the kind,
-so a released name must stay.
+so renaming one takes a migration.
 """
 
 from collections.abc import Callable
@@ -61,8 +61,8 @@ TASKS: dict[str, Task] = {
     "delete_files": Task(delete_files.run, Category.LONG, give_up=delete_files.give_up),
     "deliver": Task(deliver.run, give_up=deliver.give_up),
     "drill": Task(drill.run, Category.DRILL, give_up=drill.give_up),
-    "figures": Task(refresh_metrics.run, Category.LONG),
-    "figures_due": Task(metrics_due.run, every=timedelta(minutes=1)),
+    "refresh_metrics": Task(refresh_metrics.run, Category.LONG),
+    "metrics_due": Task(metrics_due.run, every=timedelta(minutes=1)),
     "forget_finished": Task(forget_finished.run, every=timedelta(hours=1)),
     "forget_telemetry": Task(forget_telemetry.run, every=timedelta(hours=1)),
     "game_day_inject": Task(game_day_inject.run),

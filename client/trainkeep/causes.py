@@ -1,4 +1,4 @@
-"""The classes of fault, shared by diagnosis, incidents and figures."""
+"""The classes of fault, shared by diagnosis, incidents and metrics."""
 
 CAUSES = {
     "gpu": "GPU failure",

@@ -1,4 +1,4 @@
-"""Charts of the stored figures."""
+"""Charts of the stored metrics."""
 
 from datetime import datetime, timedelta
 from itertools import accumulate, dropwhile

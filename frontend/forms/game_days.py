@@ -9,7 +9,7 @@ class GameDayForm(forms.Form):
     throwaway = forms.BooleanField(
         label="It is a new run, started only for this",
         required=False,
-        help_text="Then all of it stays out of the figures.",
+        help_text="Then all of it stays out of the metrics.",
     )
     planned_for = TypedTime(label="When", help_text="Empty is now.")
     title = forms.CharField(required=False, max_length=200)

@@ -10,7 +10,7 @@ from django.core.exceptions import ValidationError
 from django.db import transaction
 from django.http import HttpRequest, HttpResponseBase
 from django.shortcuts import get_object_or_404, render
-from django.urls import path, reverse
+from django.urls import reverse
 from django.utils import timezone
 
 from frontend.forms import accounts as forms
@@ -121,13 +121,3 @@ def access_log(request: HttpRequest) -> HttpResponseBase:
     entries = AuditEntry.objects.filter(**chosen(filters))
     context = {"title": "Audit log", "filters": filters, "page": paginate(request, entries)}
     return render(request, "frontend/settings/access_log.html", context)
-
-
-urlpatterns = [
-    path("settings/", account, name="settings"),
-    path("settings/users/", user_list, name="users"),
-    path("settings/users/<int:pk>/", edit_user, name="user"),
-    path("settings/tokens/", token_list, name="tokens"),
-    path("settings/tokens/<uuid:pk>/revoke/", revoke_token, name="token-revoke"),
-    path("settings/audit-log/", access_log, name="access-log"),
-]

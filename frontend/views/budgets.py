@@ -3,7 +3,7 @@ from typing import Any
 from django.contrib import messages
 from django.http import HttpRequest, HttpResponseBase
 from django.shortcuts import get_object_or_404, render
-from django.urls import path, reverse
+from django.urls import reverse
 
 from frontend.forms.fleets import BudgetForm
 from frontend.metrics import fleets_in_order
@@ -40,10 +40,3 @@ def set_budget(request: HttpRequest, name: str) -> HttpResponseBase:
 
     form, back = BudgetForm(**posted(request)), reverse("fleet-budgets", args=[name])
     return run_form(request, form, save, title="Set a budget", parent=name, back=back)
-
-
-urlpatterns = [
-    path("settings/budgets/", budget_list, name="budgets"),
-    path("settings/budgets/<name>/", budget_list, name="fleet-budgets"),
-    path("settings/budgets/<name>/set/", set_budget, name="budget-set"),
-]

@@ -5,7 +5,7 @@ from typing import Any
 
 from django.http import HttpRequest, HttpResponseBase
 from django.shortcuts import get_object_or_404, render
-from django.urls import path, reverse
+from django.urls import reverse
 
 from frontend.forms.channels import ChannelForm, NewChannelForm
 from frontend.pages import actor, button, form_page, posted, run_form
@@ -68,11 +68,3 @@ def send_test(request: HttpRequest, pk: uuid.UUID) -> str:
 def delete_channel(request: HttpRequest, pk: uuid.UUID) -> str:
     get_object_or_404(Channel, pk=pk).delete()
     return "The channel is deleted."
-
-
-urlpatterns = [
-    path("settings/notifications/", channel_list, name="channels"),
-    path("settings/notifications/<uuid:pk>/", edit_channel, name="channel-edit"),
-    path("settings/notifications/<uuid:pk>/test/", send_test, name="channel-test"),
-    path("settings/notifications/<uuid:pk>/delete/", delete_channel, name="channel-delete"),
-]

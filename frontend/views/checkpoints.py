@@ -5,7 +5,7 @@ from django.contrib import messages
 from django.db.models import Q
 from django.http import HttpRequest, HttpResponseBase
 from django.shortcuts import get_object_or_404, render
-from django.urls import path, reverse
+from django.urls import reverse
 
 from frontend.forms.registry import CheckpointFilters, ReasonForm
 from frontend.ladder import ladder
@@ -121,14 +121,3 @@ def accept_finding(request: HttpRequest, pk: uuid.UUID) -> HttpResponseBase:
 def withdraw_acceptance(request: HttpRequest, pk: int) -> str:
     criteria.withdraw_acceptance(get_object_or_404(AcceptedFinding, pk=pk), actor=actor(request))
     return "The finding counts again."
-
-
-urlpatterns = [
-    path("checkpoints/<uuid:pk>/accept/", accept_finding, name="finding-accept"),
-    path("accepted-findings/<int:pk>/withdraw/", withdraw_acceptance, name="finding-withdraw"),
-    path("checkpoints/", checkpoint_list, name="checkpoints"),
-    path("checkpoints/<uuid:pk>/", checkpoint_page, name="checkpoint"),
-    path("checkpoints/<uuid:pk>/verify/", verify, name="checkpoint-verify"),
-    path("checkpoints/<uuid:pk>/pin/", pin, name="checkpoint-pin"),
-    path("checkpoints/<uuid:pk>/resume-here/", override, name="override"),
-]

@@ -3,7 +3,7 @@ from typing import Any
 
 from django.http import HttpRequest, HttpResponseBase
 from django.shortcuts import get_object_or_404, render
-from django.urls import path, reverse
+from django.urls import reverse
 
 from frontend.drawings.replay import compare_steps
 from frontend.forms.drills import DrillFilters, DrillForm, RecipeForm, ScheduleForm
@@ -146,17 +146,3 @@ def bisection_page(request: HttpRequest, pk: uuid.UUID) -> HttpResponseBase:
 def cancel_bisection(request: HttpRequest, pk: uuid.UUID) -> str:
     finishing.cancel_bisection(get_object_or_404(Bisection, pk=pk), actor=actor(request))
     return "The bisection is cancelled."
-
-
-urlpatterns = [
-    path("drills/", drill_list, name="drills"),
-    path("drills/schedule/", schedule_list, name="drill-schedules"),
-    path("drills/<uuid:pk>/", drill_page, name="drill"),
-    path("drills/<uuid:pk>/cancel/", cancel, name="drill-cancel"),
-    path("drills/bisections/<uuid:pk>/", bisection_page, name="bisection"),
-    path("drills/bisections/<uuid:pk>/cancel/", cancel_bisection, name="bisection-cancel"),
-    path("checkpoints/<uuid:pk>/drill/", new_drill, name="drill-new"),
-    path("checkpoints/<uuid:pk>/clear-drill/", clear_failure, name="drill-clear"),
-    path("runs/<name>/drill-schedule/", edit_schedule, name="drill-schedule"),
-    path("runs/<name>/bisect/", new_bisection, name="bisection-new"),
-]

@@ -4,7 +4,7 @@ from typing import Any
 from django.db import transaction
 from django.http import HttpRequest, HttpResponse, HttpResponseBase
 from django.shortcuts import get_object_or_404, render
-from django.urls import path, reverse
+from django.urls import reverse
 
 from frontend.drawings.excerpt import whole_log
 from frontend.forms.incidents import EvidenceForm
@@ -60,10 +60,3 @@ def download(request: HttpRequest, pk: uuid.UUID) -> HttpResponseBase:
     response = HttpResponse(content_of(evidence), content_type="application/octet-stream")
     is_file = evidence.kind == Evidence.Kind.FILE
     return as_download(response, evidence.title if is_file else f"{evidence.kind}-{pk.hex[:8]}.txt")
-
-
-urlpatterns = [
-    path("incidents/<uuid:pk>/evidence/", add_evidence, name="evidence-new"),
-    path("incidents/evidence/<uuid:pk>/", log_page, name="evidence"),
-    path("incidents/evidence/<uuid:pk>/download/", download, name="evidence-download"),
-]

@@ -1,4 +1,4 @@
-"""A fleet's settings, and its figures."""
+"""A fleet's settings, and its metrics."""
 
 from typing import Any
 
@@ -6,12 +6,12 @@ from django.core.exceptions import ValidationError
 from django.db import transaction
 from django.http import HttpRequest, HttpResponseBase
 from django.shortcuts import get_object_or_404, render
-from django.urls import path, reverse
+from django.urls import reverse
 
 from frontend.drawings import metric_charts
 from frontend.drawings.node_map import draw_nodes
 from frontend.forms.fleets import FleetForm, NewFleetForm
-from frontend.metrics import fleet_figures, fleets_in_order, with_figures
+from frontend.metrics import fleet_metrics, fleets_in_order, with_metrics
 from frontend.pages import button, form_page, page, posted, run_form
 from frontend.paging import paginate
 from kb.fleet import fleets, inventory
@@ -22,14 +22,14 @@ from trainkeep_site.core.locks import lock_history
 @page()
 def fleet_list(request: HttpRequest) -> HttpResponseBase:
     listed = paginate(request, fleets_in_order(), 20)
-    context = {"page": listed, "rows": with_figures(listed.rows, "reliability", "ettr")}
+    context = {"page": listed, "rows": with_metrics(listed.rows, "reliability", "ettr")}
     return render(request, "frontend/fleets/list.html", context)
 
 
 @page()
 def failures(request: HttpRequest, name: str) -> HttpResponseBase:
     fleet = get_object_or_404(Fleet, name=name)
-    context = fleet_figures(fleet, "reliability", "nodes")
+    context = fleet_metrics(fleet, "reliability", "nodes")
     context.update(fleet=fleet, map=draw_nodes(fleet, context.pop("nodes", {})))
     if reliability := context.get("reliability"):
         context["pareto"] = metric_charts.pareto(reliability)
@@ -40,7 +40,7 @@ def failures(request: HttpRequest, name: str) -> HttpResponseBase:
 @page()
 def losses(request: HttpRequest, name: str) -> HttpResponseBase:
     fleet = get_object_or_404(Fleet, name=name)
-    context = {"fleet": fleet, **fleet_figures(fleet, "ettr")}
+    context = {"fleet": fleet, **fleet_metrics(fleet, "ettr")}
     if ettr := context.get("ettr"):
         context.update(daily=metric_charts.daily_ettr(ettr), losses=metric_charts.losses(ettr))
     return render(request, "frontend/fleets/losses.html", context)
@@ -51,7 +51,7 @@ def audit(request: HttpRequest, name: str | None = None) -> HttpResponseBase:
     choices = list(fleets_in_order()[:20])
     fleet = get_object_or_404(Fleet, name=name) if name else next(iter(choices), None)
     context: dict[str, Any] = {"fleet": fleet, "fleets": choices}
-    if fleet and (found := fleet_figures(fleet, "audit").get("audit")):
+    if fleet and (found := fleet_metrics(fleet, "audit").get("audit")):
         context.update(audit=found, page=paginate(request, found["findings"], 25))
     return render(request, "frontend/fleets/audit.html", context)
 
@@ -104,15 +104,3 @@ def withdraw_size(request: HttpRequest, pk: int) -> str:
     size = get_object_or_404(FleetSize, pk=pk)
     fleets.set_size(size.fleet, None, size.since)
     return "That size is withdrawn."
-
-
-urlpatterns = [
-    path("fleets/", fleet_list, name="fleets"),
-    path("add-fleet/", new_fleet, name="fleet-new"),
-    path("fleets/<name>/", failures, name="fleet"),
-    path("fleets/<name>/time-lost/", losses, name="fleet-losses"),
-    path("fleets/<name>/settings/", edit_fleet, name="fleet-edit"),
-    path("fleet-sizes/<int:pk>/withdraw/", withdraw_size, name="size-withdraw"),
-    path("audit/", audit, name="audit"),
-    path("audit/<name>/", audit, name="fleet-audit"),
-]

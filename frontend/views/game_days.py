@@ -3,7 +3,7 @@ from typing import Any
 
 from django.http import HttpRequest, HttpResponseBase
 from django.shortcuts import get_object_or_404, render
-from django.urls import path, reverse
+from django.urls import reverse
 
 from frontend.forms.game_days import GameDayForm, InjectionForm
 from frontend.pages import actor, button, form_page, has_role, page, posted, run_form
@@ -84,14 +84,3 @@ def finish(request: HttpRequest, pk: uuid.UUID) -> str:
 def cancel(request: HttpRequest, pk: uuid.UUID) -> str:
     game_days.cancel(get_object_or_404(GameDay, pk=pk))
     return "The game day is cancelled."
-
-
-urlpatterns = [
-    path("game-days/", game_day_list, name="game-days"),
-    path("game-days/new/", plan, name="game-day-new"),
-    path("game-days/<uuid:pk>/", game_day_page, name="game-day"),
-    path("game-days/<uuid:pk>/finish/", finish, name="game-day-finish"),
-    path("game-days/<uuid:pk>/cancel/", cancel, name="game-day-cancel"),
-    path("game-days/scenarios/<int:pk>/inject/", inject, name="scenario-inject"),
-    path("game-days/scenarios/<int:pk>/score/", score, name="scenario-score"),
-]

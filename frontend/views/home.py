@@ -3,18 +3,17 @@ from typing import Any
 from django.conf import settings
 from django.http import HttpRequest, HttpResponseBase
 from django.shortcuts import render
-from django.urls import path
 
 from frontend.attention import needs_attention
 from frontend.drawings.metric_charts import daily_ettr
-from frontend.metrics import fleets_in_order, with_figures
+from frontend.metrics import fleets_in_order, with_metrics
 from frontend.pages import page
 from kb.models.run import Run
 
 
 @page()
 def home(request: HttpRequest) -> HttpResponseBase:
-    rows = with_figures(list(fleets_in_order()[:4]), "reliability", "ettr", "spares", "audit")
+    rows = with_metrics(list(fleets_in_order()[:4]), "reliability", "ettr", "spares", "audit")
     # A worker's own node is enough to make a fleet, and such a one has nothing to show.
     fleets = [
         row for row in rows if row["fleet"].run_count or row.get("reliability", {}).get("failures")
@@ -42,6 +41,3 @@ def _connection(request: HttpRequest) -> dict[str, Any]:
         "roots": settings.STORAGE_ROOTS,
         "data_dir": settings.DATA_DIR,
     }
-
-
-urlpatterns = [path("", home, name="home"), path("connect/", connect, name="connect")]

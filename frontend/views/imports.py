@@ -1,7 +1,6 @@
 from django.core.exceptions import ValidationError
 from django.http import Http404, HttpRequest, HttpResponseBase
 from django.shortcuts import render
-from django.urls import path
 
 from frontend.forms.imports import ImportForm
 from frontend.pages import actor, form_page, posted, show_error
@@ -30,9 +29,3 @@ def import_page(request: HttpRequest, format: str = "csv") -> HttpResponseBase:
     context["skipped"] = outcome.skipped.most_common() if outcome else []
     context["masked"] = sorted(masked)
     return render(request, "frontend/import.html", context)
-
-
-urlpatterns = [
-    path("import/", import_page, name="imports"),
-    path("import/<format>/", import_page, name="import"),
-]

@@ -11,7 +11,7 @@ from django.core.exceptions import ValidationError
 from django.db import transaction
 from django.http import HttpRequest, HttpResponseBase
 from django.shortcuts import get_object_or_404, render
-from django.urls import path, reverse
+from django.urls import reverse
 from django.utils import timezone
 
 from frontend.forms.fields import TypedTime
@@ -162,10 +162,3 @@ def _warning_of_new_run(request: HttpRequest, name: str | None) -> Iterator[None
     yield
     if new:
         messages.warning(request, f"No run was named “{name}” until now. Check the spelling.")
-
-
-urlpatterns = [
-    path("incidents/new/", new_incident, name="incident-new"),
-    path("incidents/new/suggestions/", suggestions, name="incident-suggestions"),
-    path("incidents/<uuid:pk>/edit/", edit_incident, name="incident-edit"),
-]

@@ -7,7 +7,7 @@ from typing import Any
 from django.core.exceptions import ValidationError
 from django.http import Http404, HttpRequest, HttpResponse, HttpResponseBase, StreamingHttpResponse
 from django.shortcuts import get_object_or_404, render
-from django.urls import path, reverse
+from django.urls import reverse
 from django.utils import timezone
 
 from frontend.drawings.excerpt import excerpt
@@ -148,7 +148,7 @@ def dismiss(request: HttpRequest, pk: uuid.UUID) -> HttpResponseBase:
         DismissForm(**posted(request)),
         save,
         title="Dismiss as a false alarm",
-        intro="Its taint is lifted, its nodes are released, and it leaves the figures.",
+        intro="Its taint is lifted, its nodes are released, and it leaves the metrics.",
         parent=incident.title,
         back=reverse("incident", args=[pk]),
         submit="Dismiss",
@@ -178,19 +178,3 @@ def merge(request: HttpRequest, pk: uuid.UUID) -> HttpResponseBase:
         submit="Merge",
         suggestions=near.exclude(pk=pk).values_list("id", "title")[:30],
     )
-
-
-urlpatterns = [
-    path("incidents/", incident_list, name="incidents"),
-    path("incidents/export.<suffix>", export, name="incident-export"),
-    path("incidents/<uuid:pk>/", incident_page, name="incident"),
-    path("incidents/<uuid:pk>/postmortem.md", download_postmortem, name="postmortem"),
-    path("incidents/<uuid:pk>/stamp/", stamp, name="incident-stamp"),
-    path("incidents/<uuid:pk>/restore/", restore, name="incident-restore"),
-    path("incidents/<uuid:pk>/clear-node/", clear_node, name="incident-clear-node"),
-    path("incidents/<uuid:pk>/confirm-taint/", confirm_taint, name="taint-confirm"),
-    path("incidents/<uuid:pk>/confirm/", confirm, name="incident-confirm"),
-    path("incidents/<uuid:pk>/comment/", comment, name="incident-comment"),
-    path("incidents/<uuid:pk>/dismiss/", dismiss, name="incident-dismiss"),
-    path("incidents/<uuid:pk>/merge/", merge, name="incident-merge"),
-]

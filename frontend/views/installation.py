@@ -1,5 +1,4 @@
 from django.http import HttpRequest
-from django.urls import path
 
 from frontend.pages import actor, button
 from registry.activation import activate
@@ -8,6 +7,3 @@ from registry.activation import activate
 @button("admin")
 def activate_installation(request: HttpRequest) -> str:
     return str(activate(actor=actor(request)))
-
-
-urlpatterns = [path("installation/activate/", activate_installation, name="activate")]

@@ -2,10 +2,10 @@ from typing import Any
 
 from django.http import FileResponse, HttpRequest, HttpResponseBase
 from django.shortcuts import get_object_or_404, render
-from django.urls import path, reverse
+from django.urls import reverse
 
 from frontend.forms.fleets import NodeCheckForm, NodeFilters, NodeStateForm
-from frontend.metrics import with_figures
+from frontend.metrics import with_metrics
 from frontend.pages import actor, chosen, form_page, page, posted, run_form
 from frontend.paging import paginate
 from kb import incidents
@@ -21,8 +21,8 @@ def node_list(request: HttpRequest) -> HttpResponseBase:
     lookups = {"q": "name__icontains", "fleet": "fleet__name", "state": "state"}
     found = Node.objects.filter(**{lookups[name]: one for name, one in chosen(filters).items()})
     listed = paginate(request, found.select_related("fleet").order_by("name"), 100)
-    figures = with_figures(list({node.fleet for node in listed.rows}), "nodes")
-    faults = {row["fleet"]: row.get("nodes", {}) for row in figures}
+    metrics = with_metrics(list({node.fleet for node in listed.rows}), "nodes")
+    faults = {row["fleet"]: row.get("nodes", {}) for row in metrics}
     context = {
         "filters": filters,
         "page": listed,
@@ -84,12 +84,3 @@ def record_check(request: HttpRequest, name: str) -> HttpResponseBase:
 def download_pack(request: HttpRequest, name: str) -> HttpResponseBase:
     pack = evidence_pack(get_object_or_404(Node, name=name))
     return FileResponse(pack, as_attachment=True, filename=f"{name}-evidence.zip")
-
-
-urlpatterns = [
-    path("nodes/", node_list, name="nodes"),
-    path("nodes/<name>/", node_page, name="node"),
-    path("nodes/<name>/state/", change_state, name="node-state"),
-    path("nodes/<name>/check/", record_check, name="node-check"),
-    path("nodes/<name>/evidence.zip", download_pack, name="node-pack"),
-]

@@ -3,12 +3,11 @@ from typing import Any
 from django.core.exceptions import ValidationError
 from django.http import HttpRequest, HttpResponseBase
 from django.shortcuts import get_object_or_404, render
-from django.urls import path
 
 from frontend.drawings.plan_curves import ettr_by_interval, ettr_by_size
 from frontend.formats import duration
 from frontend.forms.planner import PlannerForm
-from frontend.metrics import fleet_figures
+from frontend.metrics import fleet_metrics
 from frontend.pages import page, show_error
 from kb.models.fleet import Fleet
 from registry.reliability.plan import plan_defaults, what_if
@@ -22,7 +21,7 @@ _UNSOURCED = {"gpus": 8192, "objective": f"{DEFAULT_OBJECTIVE * 100:g}"}
 def planner(request: HttpRequest) -> HttpResponseBase:
     name = request.GET.get("fleet")
     fleet = get_object_or_404(Fleet, name=name) if name else None
-    defaults = plan_defaults(fleet, **fleet_figures(fleet, "reliability", "ettr") if fleet else {})
+    defaults = plan_defaults(fleet, **fleet_metrics(fleet, "reliability", "ettr") if fleet else {})
     typed = {name: _as_typed(name, value) for name, (value, _) in defaults.items()}
     form = PlannerForm({**_UNSOURCED, **typed, **request.GET.dict()})
     context: dict[str, Any] = {
@@ -47,6 +46,3 @@ def _as_typed(name: str, value: float) -> str:
     if name in _DURATIONS:
         return duration(value).replace(",", "")
     return f"{value * 100 if name == 'objective' else value:g}"
-
-
-urlpatterns = [path("planner/", planner, name="planner")]

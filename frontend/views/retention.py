@@ -4,7 +4,7 @@ from typing import Any
 from django.contrib import messages
 from django.http import HttpRequest, HttpResponseBase
 from django.shortcuts import get_object_or_404, render
-from django.urls import path, reverse
+from django.urls import reverse
 
 from frontend.forms.registry import MIB, PolicyForm
 from frontend.pages import actor, button, form_page, page, posted, run_form
@@ -73,12 +73,3 @@ def release(request: HttpRequest, pk: uuid.UUID) -> str:
 def release_suspects(request: HttpRequest, name: str) -> str:
     count = releasing.release_suspects(get_object_or_404(Run, name=name), actor=actor(request))
     return f"Released {count:,}. Retention may delete them in a week."
-
-
-urlpatterns = [
-    path("checkpoints/<uuid:pk>/release/", release, name="checkpoint-release"),
-    path("runs/<name>/retention/release-suspects/", release_suspects, name="run-release-suspects"),
-    path("settings/retention/", policy_list, name="retention"),
-    path("runs/<name>/retention/", retention_plan, name="run-retention"),
-    path("runs/<name>/policy/", edit_policy, name="run-policy"),
-]

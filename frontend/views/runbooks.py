@@ -2,7 +2,7 @@ from typing import Any
 
 from django.http import Http404, HttpRequest, HttpResponseBase
 from django.shortcuts import render
-from django.urls import path, reverse
+from django.urls import reverse
 
 from frontend.forms.knowledge import RunbookForm
 from frontend.pages import actor, form_page, page, run_form
@@ -43,9 +43,3 @@ def edit_runbook(request: HttpRequest, cause: str) -> HttpResponseBase:
         template="frontend/settings/runbook.html",
         current=current,
     )
-
-
-urlpatterns = [
-    path("settings/runbooks/", runbook_list, name="runbooks"),
-    path("settings/runbooks/<cause>/", edit_runbook, name="runbook-edit"),
-]

@@ -3,13 +3,12 @@ from typing import Any
 from django.db.models import F, OuterRef, QuerySet, Subquery
 from django.http import HttpRequest, HttpResponseBase
 from django.shortcuts import get_object_or_404, render
-from django.urls import path
 
 from frontend.drawings.metric_charts import losses
 from frontend.drawings.run_history import draw_history
 from frontend.drawings.step_times import step_times_chart
 from frontend.forms.registry import HistoryWindow, RunFilters
-from frontend.metrics import fleet_figures
+from frontend.metrics import fleet_metrics
 from frontend.pages import actor, button, chosen, page
 from frontend.paging import paginate
 from kb.models.incident import Incident
@@ -70,14 +69,14 @@ def run_page(request: HttpRequest, name: str) -> HttpResponseBase:
         "bisections": run.bisections.defer("candidates").order_by("-created_at")[:2],
         "accepted": run.accepted_findings.order_by("-id")[:50],
     }
-    audit = fleet_figures(run.fleet, "audit").get("audit", {})
+    audit = fleet_metrics(run.fleet, "audit").get("audit", {})
     findings = [finding for finding in audit.get("findings", []) if finding["run"] == name]
     context.update(audit=audit, findings=findings)
     timed = StepTimes.objects.filter(attempt__run=run).defer("working")
     if times := timed.order_by("-attempt__started_at").first():
         context.update(times=times, times_chart=step_times_chart(times))
     if snapshot := RunSnapshot.objects.filter(run=run).defer("tally").first():
-        ettr = snapshot.figures
+        ettr = snapshot.metrics
         context.update(ettr=ettr, losses=losses(ettr), interval=snapshot.interval)
     return render(request, "frontend/runs/detail.html", context)
 
@@ -96,10 +95,3 @@ def clear_override(request: HttpRequest, name: str) -> str:
             "choose “Resume from here” on its page."
         )
     return news
-
-
-urlpatterns = [
-    path("runs/", run_list, name="runs"),
-    path("runs/<name>/", run_page, name="run"),
-    path("runs/<name>/clear-override/", clear_override, name="override-clear"),
-]

@@ -4,7 +4,7 @@ from typing import Any
 from django.core.exceptions import ValidationError
 from django.http import HttpRequest, HttpResponseBase
 from django.shortcuts import get_object_or_404, render
-from django.urls import path, reverse
+from django.urls import reverse
 
 from frontend.forms.knowledge import SignatureForm
 from frontend.pages import actor, button, form_page, page, posted, run_form
@@ -81,13 +81,3 @@ def try_pattern(request: HttpRequest) -> HttpResponseBase:
 def delete_signature(request: HttpRequest, pk: uuid.UUID) -> str:
     signatures.delete_signature(get_object_or_404(UserSignature, pk=pk))
     return "The signature is deleted. Incidents keep the cause that it gave them."
-
-
-urlpatterns = [
-    path("settings/signatures/", signature_list, name="signatures"),
-    path("settings/signatures/new/", new_signature, name="signature-new"),
-    path("settings/signatures/new/<uuid:pk>/", new_signature, name="signature-from-log"),
-    path("settings/signatures/try/", try_pattern, name="signature-try"),
-    path("settings/signatures/<uuid:pk>/", edit_signature, name="signature-edit"),
-    path("settings/signatures/<uuid:pk>/delete/", delete_signature, name="signature-delete"),
-]

@@ -6,11 +6,11 @@ from django.core.exceptions import ValidationError
 from django.db import transaction
 from django.http import HttpRequest, HttpResponseBase
 from django.shortcuts import get_object_or_404, render
-from django.urls import path, reverse
+from django.urls import reverse
 
 from frontend.drawings.metric_charts import spare_policy
 from frontend.forms.fleets import ReserveForm, SwapForm
-from frontend.metrics import fleet_figures
+from frontend.metrics import fleet_metrics
 from frontend.pages import actor, form_page, page, posted, run_form
 from frontend.paging import paginate
 from kb.fleet import inventory, nodes
@@ -25,7 +25,7 @@ _MOST_RESERVED_AT_ONCE = 500
 @page()
 def spares_page(request: HttpRequest, name: str) -> HttpResponseBase:
     fleet = get_object_or_404(Fleet, name=name)
-    spares = fleet_figures(fleet, "spares").get("spares")
+    spares = fleet_metrics(fleet, "spares").get("spares")
     kept = pool.spare_pool(fleet, spares and spares["idle_needed"])
     context = {
         "fleet": fleet,
@@ -101,11 +101,3 @@ def swap_in(request: HttpRequest, pk: uuid.UUID) -> HttpResponseBase:
 def _ready(fleet: Fleet) -> list[tuple[str, str]]:
     spares = pool.spare_pool(fleet)["spares"]
     return [(spare["node"], "Ready") for spare in spares if spare["status"] == "ready"]
-
-
-urlpatterns = [
-    path("fleets/<name>/spares/", spares_page, name="fleet-spares"),
-    path("fleets/<name>/spares/reserve/", reserve, name="spare-reserve"),
-    path("fleets/<name>/spares/rotate/", rotate, name="spare-rotate"),
-    path("incidents/<uuid:pk>/swap/", swap_in, name="spare-swap"),
-]

@@ -2,7 +2,6 @@
 
 from django.core.exceptions import ValidationError
 from django.http import HttpRequest, HttpResponseBase, JsonResponse
-from django.urls import path
 from django.utils import timezone
 
 from frontend import formats
@@ -20,6 +19,3 @@ def time_preview(request: HttpRequest) -> HttpResponseBase:
         return JsonResponse({"valid": True, "message": ""})
     written = f"{timezone.localtime(moment):%a %-d %b %Y, %H:%M:%S %Z}"
     return JsonResponse({"valid": True, "message": f"Read as {written} ({formats.age(moment)})"})
-
-
-urlpatterns = [path("time-preview/", time_preview, name="time-preview")]

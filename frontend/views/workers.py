@@ -1,7 +1,6 @@
 from django.db.models import Count, Min
 from django.http import HttpRequest, HttpResponseBase
 from django.shortcuts import render
-from django.urls import path
 
 from frontend.pages import page
 from frontend.paging import paginate
@@ -26,6 +25,3 @@ def worker_list(request: HttpRequest) -> HttpResponseBase:
         "lag": verification_lag(),
     }
     return render(request, "frontend/settings/workers.html", context)
-
-
-urlpatterns = [path("settings/workers/", worker_list, name="workers")]

@@ -2,7 +2,6 @@
 
 from dataclasses import asdict
 
-from django.urls import path
 from drf_spectacular.utils import extend_schema
 from rest_framework import serializers
 from rest_framework.request import Request
@@ -54,6 +53,3 @@ class Alertmanager(ApiView):
             fleet=fleet and check_name(fleet, "fleet"),
         )
         return Response(asdict(receipt))
-
-
-urlpatterns = [path("alerts/alertmanager/", Alertmanager.as_view())]

@@ -3,7 +3,6 @@
 import uuid
 
 from django.shortcuts import get_object_or_404
-from django.urls import path
 from drf_spectacular.utils import extend_schema
 from rest_framework import serializers
 from rest_framework.request import Request
@@ -32,7 +31,7 @@ class NewChannel(ChannelEdit):
     kind = serializers.ChoiceField(Channel.Kind.values)
 
 
-class ChannelShape(serializers.ModelSerializer):
+class ChannelSerializer(serializers.ModelSerializer):
     target = serializers.CharField(source="shown_target")
     events = serializers.ListField(child=serializers.CharField())
 
@@ -41,12 +40,12 @@ class ChannelShape(serializers.ModelSerializer):
         fields = ["id", "name", "kind", "target", "events", "enabled", "created_at", "created_by"]
 
 
-class CreatedChannel(ChannelShape):
-    class Meta(ChannelShape.Meta):
-        fields = [*ChannelShape.Meta.fields, "secret"]
+class CreatedChannel(ChannelSerializer):
+    class Meta(ChannelSerializer.Meta):
+        fields = [*ChannelSerializer.Meta.fields, "secret"]
 
 
-class DeliveryShape(serializers.ModelSerializer):
+class DeliverySerializer(serializers.ModelSerializer):
     event = serializers.CharField(source="notification.event")
     title = serializers.CharField(source="notification.title")
 
@@ -62,9 +61,9 @@ class AdminView(ApiView):
 class Channels(AdminView):
     ordering = ("name",)
 
-    @extend_schema(responses=ChannelShape(many=True))
+    @extend_schema(responses=ChannelSerializer(many=True))
     def get(self, request: Request) -> Response:
-        return self.page(Channel.objects.all(), ChannelShape)
+        return self.page(Channel.objects.all(), ChannelSerializer)
 
     @extend_schema(request=NewChannel, responses={200: CreatedChannel, 201: CreatedChannel})
     def post(self, request: Request) -> Response:
@@ -74,14 +73,14 @@ class Channels(AdminView):
 
 
 class OneChannel(AdminView):
-    @extend_schema(responses=ChannelShape)
+    @extend_schema(responses=ChannelSerializer)
     def get(self, request: Request, id: uuid.UUID) -> Response:
-        return Response(ChannelShape(get_object_or_404(Channel, id=id)).data)
+        return Response(ChannelSerializer(get_object_or_404(Channel, id=id)).data)
 
-    @extend_schema(request=ChannelEdit, responses=ChannelShape)
+    @extend_schema(request=ChannelEdit, responses=ChannelSerializer)
     def patch(self, request: Request, id: uuid.UUID) -> Response:
         channel, changes = get_object_or_404(Channel, id=id), self.body(ChannelEdit, partial=True)
-        return Response(ChannelShape(channels.update_channel(channel, **changes)).data)
+        return Response(ChannelSerializer(channels.update_channel(channel, **changes)).data)
 
     @extend_schema(responses={204: None})
     def delete(self, request: Request, id: uuid.UUID) -> Response:
@@ -90,23 +89,15 @@ class OneChannel(AdminView):
 
 
 class TestMessage(AdminView):
-    @extend_schema(request=None, responses={202: DeliveryShape})
+    @extend_schema(request=None, responses={202: DeliverySerializer})
     def post(self, request: Request, id: uuid.UUID) -> Response:
         """Queue a test message."""
         delivery = channels.send_test(get_object_or_404(Channel, id=id), actor=self.actor)
-        return Response(DeliveryShape(delivery).data, status=202)
+        return Response(DeliverySerializer(delivery).data, status=202)
 
 
 class Deliveries(AdminView):
-    @extend_schema(responses=DeliveryShape(many=True))
+    @extend_schema(responses=DeliverySerializer(many=True))
     def get(self, request: Request, id: uuid.UUID) -> Response:
         deliveries = get_object_or_404(Channel, id=id).deliveries.select_related("notification")
-        return self.page(deliveries, DeliveryShape)
-
-
-urlpatterns = [
-    path("channels/", Channels.as_view()),
-    path("channels/<uuid:id>/", OneChannel.as_view()),
-    path("channels/<uuid:id>/test/", TestMessage.as_view()),
-    path("channels/<uuid:id>/deliveries/", Deliveries.as_view()),
-]
+        return self.page(deliveries, DeliverySerializer)

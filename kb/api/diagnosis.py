@@ -1,6 +1,5 @@
 """Diagnosing a log."""
 
-from django.urls import path
 from drf_spectacular.utils import extend_schema
 from rest_framework import serializers
 from rest_framework.parsers import MultiPartParser
@@ -30,7 +29,7 @@ class EvidenceLine(serializers.Serializer):
     file = serializers.CharField(allow_null=True)
 
 
-class XidShape(serializers.Serializer):
+class XidSerializer(serializers.Serializer):
     kind = serializers.ChoiceField(["Xid", "SXid"])
     code = serializers.IntegerField()
     device = serializers.CharField()
@@ -39,7 +38,7 @@ class XidShape(serializers.Serializer):
     file = serializers.CharField(allow_null=True)
 
 
-class DiagnosisShape(serializers.Serializer):
+class DiagnosisSerializer(serializers.Serializer):
     cause = serializers.ChoiceField([*CAUSES, "none"])
     title = serializers.CharField()
     advice = serializers.CharField()
@@ -51,7 +50,7 @@ class DiagnosisShape(serializers.Serializer):
     detected_at = serializers.DateTimeField(allow_null=True)
     timeout_only = serializers.BooleanField()
     recovered = serializers.BooleanField()
-    xids = XidShape(many=True)
+    xids = XidSerializer(many=True)
 
 
 class Diagnose(ApiView):
@@ -70,7 +69,7 @@ class Diagnose(ApiView):
             },
             "application/octet-stream": BINARY,
         },
-        responses=DiagnosisShape,
+        responses=DiagnosisSerializer,
     )
     def post(self, request: Request) -> Response:
         """Name the cause in a log, or in one job's logs. Nothing is stored."""
@@ -81,6 +80,3 @@ class Diagnose(ApiView):
         else:
             found = signatures.diagnose_uploads(uploads(request, "log"), zone, encoding=encoding)
         return Response(found.to_dict())
-
-
-urlpatterns = [path("diagnose/", Diagnose.as_view())]

@@ -3,7 +3,6 @@
 from typing import Any
 
 from django.db import transaction
-from django.urls import path
 from drf_spectacular.utils import extend_schema, extend_schema_field
 from rest_framework import serializers
 from rest_framework.request import Request
@@ -38,25 +37,27 @@ class NewBudget(Body):
     seconds = Number(allow_null=True, help_text="Null goes back to the default.")
 
 
-class SizeShape(serializers.ModelSerializer):
+class SizeSerializer(serializers.ModelSerializer):
     class Meta:
         model = FleetSize
         fields = ["since", "nodes"]
 
 
-class FleetShape(serializers.ModelSerializer):
+class FleetSerializer(serializers.ModelSerializer):
     sizes = serializers.SerializerMethodField()
 
     class Meta:
         model = Fleet
         exclude = ["id"]
 
-    @extend_schema_field(SizeShape(many=True))
+    @extend_schema_field(SizeSerializer(many=True))
     def get_sizes(self, fleet: Fleet) -> Any:
-        return SizeShape(sorted(fleet.sizes.all(), key=lambda size: size.since), many=True).data
+        return SizeSerializer(
+            sorted(fleet.sizes.all(), key=lambda size: size.since), many=True
+        ).data
 
 
-class BudgetsShape(serializers.Serializer):
+class BudgetsSerializer(serializers.Serializer):
     budgets = serializers.DictField(
         child=serializers.DictField(child=serializers.FloatField()),
         help_text="The seconds now allowed, by cause and then by phase.",
@@ -66,42 +67,42 @@ class BudgetsShape(serializers.Serializer):
 class Fleets(ApiView):
     ordering = ("name",)
 
-    @extend_schema(responses=FleetShape(many=True))
+    @extend_schema(responses=FleetSerializer(many=True))
     def get(self, request: Request) -> Response:
-        return self.page(Fleet.objects.prefetch_related("sizes"), FleetShape)
+        return self.page(Fleet.objects.prefetch_related("sizes"), FleetSerializer)
 
 
 class OneFleet(ApiView):
-    @extend_schema(responses=FleetShape)
+    @extend_schema(responses=FleetSerializer)
     def get(self, request: Request, fleet: str) -> Response:
-        return Response(FleetShape(fleet_named(fleet)).data)
+        return Response(FleetSerializer(fleet_named(fleet)).data)
 
-    @extend_schema(request=FleetEdit, responses=FleetShape)
+    @extend_schema(request=FleetEdit, responses=FleetSerializer)
     def patch(self, request: Request, fleet: str) -> Response:
         changes = self.body(FleetEdit, partial=True)
         with transaction.atomic():
-            return Response(FleetShape(fleets.update_fleet(_ensured(fleet), **changes)).data)
+            return Response(FleetSerializer(fleets.update_fleet(_ensured(fleet), **changes)).data)
 
 
 class Sizes(ApiView):
-    @extend_schema(request=NewSize, responses=FleetShape)
+    @extend_schema(request=NewSize, responses=FleetSerializer)
     def post(self, request: Request, fleet: str) -> Response:
         """Say how many nodes the fleet has from a time on, those that never failed included."""
         body = self.body(NewSize)
         with transaction.atomic():
             found = _ensured(fleet)
             fleets.set_size(found, **body)
-        return Response(FleetShape(found).data)
+        return Response(FleetSerializer(found).data)
 
 
 class Budgets(ApiView):
     write_role = "admin"
 
-    @extend_schema(responses=BudgetsShape)
+    @extend_schema(responses=BudgetsSerializer)
     def get(self, request: Request, fleet: str) -> Response:
         return _budgets(fleet_named(fleet))
 
-    @extend_schema(request=NewBudget, responses=BudgetsShape)
+    @extend_schema(request=NewBudget, responses=BudgetsSerializer)
     def post(self, request: Request, fleet: str) -> Response:
         """Set one budget, for faults that occur from now on."""
         body = self.body(NewBudget)
@@ -119,11 +120,3 @@ def _budgets(fleet: Fleet) -> Response:
 def _ensured(name: str) -> Fleet:
     lock_history()
     return ensure_fleet(name)
-
-
-urlpatterns = [
-    path("fleets/", Fleets.as_view()),
-    path("fleets/<str:fleet>/", OneFleet.as_view()),
-    path("fleets/<str:fleet>/sizes/", Sizes.as_view()),
-    path("fleets/<str:fleet>/budgets/", Budgets.as_view()),
-]

@@ -83,14 +83,14 @@ class IncidentFilter(Body):
     until = Time(required=False)
 
 
-class PhaseShape(serializers.Serializer):
+class PhaseSerializer(serializers.Serializer):
     name = serializers.CharField()
     seconds = serializers.FloatField(allow_null=True)
     budget_seconds = serializers.FloatField(allow_null=True)
     over = serializers.BooleanField()
 
 
-class IncidentShape(serializers.ModelSerializer):
+class IncidentSerializer(serializers.ModelSerializer):
     run = serializers.StringRelatedField(allow_null=True)  # type: ignore[var-annotated]
     fleet = serializers.StringRelatedField()  # type: ignore[var-annotated]
     attempt = serializers.UUIDField(source="attempt_id", allow_null=True)
@@ -113,7 +113,7 @@ class IncidentShape(serializers.ModelSerializer):
         links = incident.node_links.all()
         return {link.node.name: link.cleared_at for link in links if link.cleared_at}
 
-    @extend_schema_field(PhaseShape(many=True))
+    @extend_schema_field(PhaseSerializer(many=True))
     def get_phases(self, incident: Incident) -> Any:
         return [vars(phase) for phase in phases(incident)]
 
@@ -121,7 +121,7 @@ class IncidentShape(serializers.ModelSerializer):
         return warnings_for(incident)
 
 
-class TimelineEntryShape(serializers.ModelSerializer):
+class TimelineEntrySerializer(serializers.ModelSerializer):
     class Meta:
         model = TimelineEntry
         fields = ["id", "incident", "kind", "at", "actor", "text", "changes", "version"]

@@ -6,7 +6,7 @@ from django.db.models import prefetch_related_objects
 from django.http import Http404
 from rest_framework.response import Response
 
-from kb.api.incident_serializers import IncidentShape
+from kb.api.incident_serializers import IncidentSerializer
 from kb.incidents import find_incident
 from kb.models.incident import Incident
 from trainkeep_site.core.api.base import ApiView
@@ -25,4 +25,4 @@ class IncidentView(ApiView):
 
     def answer(self, incident: Incident, status: int = 200) -> Response:
         prefetch_related_objects([incident], "node_links__node")
-        return Response(IncidentShape(incident).data, status=status)
+        return Response(IncidentSerializer(incident).data, status=status)

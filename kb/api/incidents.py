@@ -2,7 +2,6 @@
 
 import uuid
 
-from django.urls import path
 from drf_spectacular.utils import extend_schema
 from rest_framework.request import Request
 from rest_framework.response import Response
@@ -11,9 +10,9 @@ from kb import incidents
 from kb.api.incident_serializers import (
     IncidentEdit,
     IncidentFilter,
-    IncidentShape,
+    IncidentSerializer,
     NewIncident,
-    TimelineEntryShape,
+    TimelineEntrySerializer,
 )
 from kb.api.incident_view import IncidentView
 from kb.incidents.reports import JOINED_SOURCES
@@ -44,13 +43,17 @@ class Incidents(IncidentView):
     write_role = "trainer"
     ordering = ("-occurred_at", "-id")
 
-    @extend_schema(parameters=[IncidentFilter], responses=IncidentShape(many=True))
+    @extend_schema(parameters=[IncidentFilter], responses=IncidentSerializer(many=True))
     def get(self, request: Request) -> Response:
         """Incidents, newest first. `q` searches their words, nodes, comments and logs."""
         found = self.visible(incidents.list_incidents(**self.query(IncidentFilter)))
-        return self.page(found.prefetch_related("run", "fleet", "node_links__node"), IncidentShape)
+        return self.page(
+            found.prefetch_related("run", "fleet", "node_links__node"), IncidentSerializer
+        )
 
-    @extend_schema(request=NewIncident, responses={200: IncidentShape, 201: IncidentShape})
+    @extend_schema(
+        request=NewIncident, responses={200: IncidentSerializer, 201: IncidentSerializer}
+    )
     def post(self, request: Request) -> Response:
         """Log an incident. A `crash` or `guard` report may join the one open for the same fault."""
         body = self.body(NewIncident)
@@ -67,11 +70,11 @@ class Incidents(IncidentView):
 class OneIncident(IncidentView):
     write_role = "trainer"
 
-    @extend_schema(responses=IncidentShape)
+    @extend_schema(responses=IncidentSerializer)
     def get(self, request: Request, id: uuid.UUID) -> Response:
         return self.answer(self.incident(id))
 
-    @extend_schema(request=IncidentEdit, responses=IncidentShape)
+    @extend_schema(request=IncidentEdit, responses=IncidentSerializer)
     def patch(self, request: Request, id: uuid.UUID) -> Response:
         """Change some fields. A change that could lift taint takes the oncall role."""
         incident, changes = self.incident(id), self.body(IncidentEdit, partial=True)
@@ -83,14 +86,14 @@ class OneIncident(IncidentView):
 class Confirm(IncidentView):
     run_scoped = False
 
-    @extend_schema(request=None, responses=IncidentShape)
+    @extend_schema(request=None, responses=IncidentSerializer)
     def post(self, request: Request, id: uuid.UUID) -> Response:
         """Let what a run-limited token reported hold its nodes, and taint, in every run."""
         return self.answer(incidents.confirm_incident(self.incident(id), actor=self.actor))
 
 
 class Dismiss(IncidentView):
-    @extend_schema(request=Dismissal, responses=IncidentShape)
+    @extend_schema(request=Dismissal, responses=IncidentSerializer)
     def post(self, request: Request, id: uuid.UUID) -> Response:
         """Mark a false alarm. Its taint lifts and its nodes are released."""
         incident, body = self.incident(id), self.body(Dismissal)
@@ -98,14 +101,14 @@ class Dismiss(IncidentView):
 
 
 class Restore(IncidentView):
-    @extend_schema(request=None, responses=IncidentShape)
+    @extend_schema(request=None, responses=IncidentSerializer)
     def post(self, request: Request, id: uuid.UUID) -> Response:
         """Undo a dismissal."""
         return self.answer(incidents.restore_incident(self.incident(id), actor=self.actor))
 
 
 class MergeInto(IncidentView):
-    @extend_schema(request=Merge, responses=IncidentShape)
+    @extend_schema(request=Merge, responses=IncidentSerializer)
     def post(self, request: Request, id: uuid.UUID) -> Response:
         """Merge this incident into another, and answer with that one."""
         duplicate, into = self.incident(id), self.incident(self.body(Merge)["into"])
@@ -113,7 +116,7 @@ class MergeInto(IncidentView):
 
 
 class Clear(IncidentView):
-    @extend_schema(request=Clearance, responses=IncidentShape)
+    @extend_schema(request=Clearance, responses=IncidentSerializer)
     def post(self, request: Request, id: uuid.UUID) -> Response:
         """Declare nodes fit again. For `sdc`, what they compute from then on is not tainted."""
         incident, body = self.incident(id), self.body(Clearance)
@@ -123,30 +126,19 @@ class Clear(IncidentView):
 class Timeline(IncidentView):
     ordering = ("at", "id")
 
-    @extend_schema(responses=TimelineEntryShape(many=True))
+    @extend_schema(responses=TimelineEntrySerializer(many=True))
     def get(self, request: Request, id: uuid.UUID) -> Response:
         """Every report, edit, comment and attachment, oldest first."""
-        return self.page(self.incident(id).timeline.all(), TimelineEntryShape)
+        return self.page(self.incident(id).timeline.all(), TimelineEntrySerializer)
 
 
 class Comments(IncidentView):
     write_role = "trainer"
 
-    @extend_schema(request=NewComment, responses={200: TimelineEntryShape, 201: TimelineEntryShape})
+    @extend_schema(
+        request=NewComment, responses={200: TimelineEntrySerializer, 201: TimelineEntrySerializer}
+    )
     def post(self, request: Request, id: uuid.UUID) -> Response:
         incident, body = self.incident(id), self.body(NewComment)
         entry, new = incidents.add_comment(incident, actor=self.actor, **body)
-        return Response(TimelineEntryShape(entry).data, status=201 if new else 200)
-
-
-urlpatterns = [
-    path("incidents/", Incidents.as_view()),
-    path("incidents/<uuid:id>/", OneIncident.as_view()),
-    path("incidents/<uuid:id>/confirm/", Confirm.as_view()),
-    path("incidents/<uuid:id>/dismiss/", Dismiss.as_view()),
-    path("incidents/<uuid:id>/restore/", Restore.as_view()),
-    path("incidents/<uuid:id>/merge/", MergeInto.as_view()),
-    path("incidents/<uuid:id>/clear/", Clear.as_view()),
-    path("incidents/<uuid:id>/timeline/", Timeline.as_view()),
-    path("incidents/<uuid:id>/comments/", Comments.as_view()),
-]
+        return Response(TimelineEntrySerializer(entry).data, status=201 if new else 200)

@@ -3,7 +3,6 @@
 import uuid
 
 from django.http import HttpResponse
-from django.urls import path
 from drf_spectacular.types import OpenApiTypes
 from drf_spectacular.utils import extend_schema
 from rest_framework import serializers
@@ -16,7 +15,7 @@ from kb.search.similar import similar_to
 from trainkeep_site.core.api.downloads import Download
 
 
-class SimilarShape(serializers.Serializer):
+class SimilarSerializer(serializers.Serializer):
     id = serializers.UUIDField(source="incident.id")
     title = serializers.CharField(source="incident.title")
     cause = serializers.CharField(source="incident.cause")
@@ -31,10 +30,10 @@ class SimilarIncidents(IncidentView):
     # The answer reaches across runs.
     run_scoped = False
 
-    @extend_schema(responses=SimilarShape(many=True))
+    @extend_schema(responses=SimilarSerializer(many=True))
     def get(self, request: Request, id: uuid.UUID) -> Response:
         """The incidents most like this one, and what resolved them."""
-        found = SimilarShape(similar_to(self.incident(id)), many=True)
+        found = SimilarSerializer(similar_to(self.incident(id)), many=True)
         return Response({"results": found.data, "next": None})
 
 
@@ -46,9 +45,3 @@ class Postmortem(Download, IncidentView):
             content_type="text/markdown; charset=utf-8",
             headers={"Content-Disposition": f'attachment; filename="postmortem-{id}.md"'},
         )
-
-
-urlpatterns = [
-    path("incidents/<uuid:id>/similar/", SimilarIncidents.as_view()),
-    path("incidents/<uuid:id>/postmortem/", Postmortem.as_view()),
-]

@@ -2,7 +2,6 @@
 
 from django.db import transaction
 from django.http import FileResponse
-from django.urls import path
 from drf_spectacular.types import OpenApiTypes
 from drf_spectacular.utils import extend_schema
 from rest_framework import serializers
@@ -36,7 +35,7 @@ class NodeEdit(Body):
     fleet = Name(required=False, help_text="Where a node that is not yet known belongs.")
 
 
-class NodeShape(serializers.ModelSerializer):
+class NodeSerializer(serializers.ModelSerializer):
     fleet = serializers.StringRelatedField()  # type: ignore[var-annotated]
 
     class Meta:
@@ -44,13 +43,13 @@ class NodeShape(serializers.ModelSerializer):
         exclude = ["id"]
 
 
-class NodeEventShape(serializers.ModelSerializer):
+class NodeEventSerializer(serializers.ModelSerializer):
     class Meta:
         model = NodeEvent
         exclude = ["id", "node"]
 
 
-class ExclusionShape(serializers.Serializer):
+class ExclusionSerializer(serializers.Serializer):
     nodes = serializers.ListField(child=serializers.CharField())
     hostlist = serializers.CharField(allow_blank=True)
 
@@ -58,7 +57,7 @@ class ExclusionShape(serializers.Serializer):
 class Nodes(ApiView):
     ordering = ("name",)
 
-    @extend_schema(parameters=[NodeFilter], responses=NodeShape(many=True))
+    @extend_schema(parameters=[NodeFilter], responses=NodeSerializer(many=True))
     def get(self, request: Request) -> Response:
         query = self.query(NodeFilter)
         found = Node.objects.select_related("fleet")
@@ -66,14 +65,14 @@ class Nodes(ApiView):
             found = found.filter(fleet=fleet)
         if "state" in query:
             found = found.filter(state=query["state"])
-        return self.page(found, NodeShape)
+        return self.page(found, NodeSerializer)
 
 
 class Exclusions(ApiView):
     # Every launch script needs this, whatever run its token is for.
     run_scoped = True
 
-    @extend_schema(parameters=[FleetFilter], responses=ExclusionShape)
+    @extend_schema(parameters=[FleetFilter], responses=ExclusionSerializer)
     def get(self, request: Request) -> Response:
         """The nodes that no job should be placed on."""
         names = nodes.excluded_nodes(_fleet(self.query(FleetFilter).get("fleet")))
@@ -81,11 +80,11 @@ class Exclusions(ApiView):
 
 
 class OneNode(ApiView):
-    @extend_schema(responses=NodeShape)
+    @extend_schema(responses=NodeSerializer)
     def get(self, request: Request, node: str) -> Response:
-        return Response(NodeShape(node_named(node)).data)
+        return Response(NodeSerializer(node_named(node)).data)
 
-    @extend_schema(request={"application/json": NodeEdit}, responses=NodeShape)
+    @extend_schema(request={"application/json": NodeEdit}, responses=NodeSerializer)
     def patch(self, request: Request, node: str) -> Response:
         """Assign a state. `in_service` also clears the node in every incident that holds it."""
         body = self.body(NodeEdit)
@@ -94,14 +93,14 @@ class OneNode(ApiView):
             found = Node.objects.filter(name=check_node_name(node, "node")).first()
             found = found or ensure_nodes([node], ensure_fleet(body.get("fleet")))[0]
             nodes.set_state(found, body["state"], actor=self.actor, reason=body.get("reason", ""))
-        return Response(NodeShape(found).data)
+        return Response(NodeSerializer(found).data)
 
 
 class History(ApiView):
-    @extend_schema(responses=NodeEventShape(many=True))
+    @extend_schema(responses=NodeEventSerializer(many=True))
     def get(self, request: Request, node: str) -> Response:
         """Changes of state, newest first."""
-        return self.page(node_named(node).events.all(), NodeEventShape)
+        return self.page(node_named(node).events.all(), NodeEventSerializer)
 
 
 class EvidencePack(Download, ApiView):
@@ -120,12 +119,3 @@ def _fleet(name: str | None) -> Fleet | None:
     if name and fleet is None:
         raise serializers.ValidationError({"fleet": f"No fleet is named {name}."})
     return fleet
-
-
-urlpatterns = [
-    path("nodes/", Nodes.as_view()),
-    path("excluded-nodes/", Exclusions.as_view()),
-    path("nodes/<str:node>/", OneNode.as_view()),
-    path("nodes/<str:node>/history/", History.as_view()),
-    path("nodes/<str:node>/evidence-pack/", EvidencePack.as_view()),
-]

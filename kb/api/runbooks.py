@@ -1,7 +1,6 @@
 """What to do about each cause."""
 
 from django.http import Http404
-from django.urls import path
 from drf_spectacular.utils import extend_schema
 from rest_framework import serializers
 from rest_framework.request import Request
@@ -14,7 +13,7 @@ from trainkeep_site.core.api.base import ApiView
 from trainkeep_site.core.api.fields import Body, Text
 
 
-class RunbookShape(serializers.ModelSerializer):
+class RunbookSerializer(serializers.ModelSerializer):
     class Meta:
         model = Runbook
         exclude = ["id"]
@@ -28,40 +27,33 @@ class RunbookEdit(Body):
 
 
 class Runbooks(ApiView):
-    @extend_schema(responses=RunbookShape(many=True))
+    @extend_schema(responses=RunbookSerializer(many=True))
     def get(self, request: Request) -> Response:
-        found = RunbookShape(runbooks.all_runbooks(), many=True)
+        found = RunbookSerializer(runbooks.all_runbooks(), many=True)
         return Response({"results": found.data, "next": None})
 
 
 class OneRunbook(ApiView):
-    @extend_schema(responses=RunbookShape)
+    @extend_schema(responses=RunbookSerializer)
     def get(self, request: Request, cause: str) -> Response:
-        return Response(RunbookShape(runbooks.runbook_for(_known(cause))).data)
+        return Response(RunbookSerializer(runbooks.runbook_for(_known(cause))).data)
 
-    @extend_schema(request=RunbookEdit, responses=RunbookShape)
+    @extend_schema(request=RunbookEdit, responses=RunbookSerializer)
     def put(self, request: Request, cause: str) -> Response:
         saved = runbooks.save_runbook(_known(cause), actor=self.actor, **self.body(RunbookEdit))
-        return Response(RunbookShape(saved).data)
+        return Response(RunbookSerializer(saved).data)
 
 
 class Revisions(ApiView):
     ordering = ("-version",)
 
-    @extend_schema(responses=RunbookShape(many=True))
+    @extend_schema(responses=RunbookSerializer(many=True))
     def get(self, request: Request, cause: str) -> Response:
         """Every saved revision, newest first."""
-        return self.page(Runbook.objects.filter(cause=_known(cause)), RunbookShape)
+        return self.page(Runbook.objects.filter(cause=_known(cause)), RunbookSerializer)
 
 
 def _known(cause: str) -> str:
     if cause not in CAUSES:
         raise Http404(f"The causes are: {', '.join(CAUSES)}.")
     return cause
-
-
-urlpatterns = [
-    path("runbooks/", Runbooks.as_view()),
-    path("runbooks/<str:cause>/", OneRunbook.as_view()),
-    path("runbooks/<str:cause>/revisions/", Revisions.as_view()),
-]

@@ -3,7 +3,6 @@
 import uuid
 
 from django.shortcuts import get_object_or_404
-from django.urls import path
 from drf_spectacular.utils import extend_schema
 from rest_framework import serializers
 from rest_framework.request import Request
@@ -30,7 +29,7 @@ class NewSignature(SignatureEdit):
     incident = Id(required=False, help_text="The incident that it was taken from.")
 
 
-class SignatureShape(serializers.ModelSerializer):
+class SignatureSerializer(serializers.ModelSerializer):
     class Meta:
         model = UserSignature
         exclude = ["request_digest"]
@@ -61,11 +60,13 @@ class SignatureMatches(serializers.Serializer):
 class Signatures(ApiView):
     ordering = ("name",)
 
-    @extend_schema(responses=SignatureShape(many=True))
+    @extend_schema(responses=SignatureSerializer(many=True))
     def get(self, request: Request) -> Response:
-        return self.page(UserSignature.objects.all(), SignatureShape)
+        return self.page(UserSignature.objects.all(), SignatureSerializer)
 
-    @extend_schema(request=NewSignature, responses={200: SignatureShape, 201: SignatureShape})
+    @extend_schema(
+        request=NewSignature, responses={200: SignatureSerializer, 201: SignatureSerializer}
+    )
     def post(self, request: Request) -> Response:
         """Add a signature. It applies to logs diagnosed from now on."""
         body = self.body(NewSignature)
@@ -74,18 +75,18 @@ class Signatures(ApiView):
             if body["incident"] is None:
                 raise serializers.ValidationError({"incident": "No incident has this id."})
         row, created = signatures.create_signature(actor=self.actor, **body)
-        return Response(SignatureShape(row).data, 201 if created else 200)
+        return Response(SignatureSerializer(row).data, 201 if created else 200)
 
 
 class OneSignature(ApiView):
-    @extend_schema(responses=SignatureShape)
+    @extend_schema(responses=SignatureSerializer)
     def get(self, request: Request, id: uuid.UUID) -> Response:
-        return Response(SignatureShape(get_object_or_404(UserSignature, id=id)).data)
+        return Response(SignatureSerializer(get_object_or_404(UserSignature, id=id)).data)
 
-    @extend_schema(request=SignatureEdit, responses=SignatureShape)
+    @extend_schema(request=SignatureEdit, responses=SignatureSerializer)
     def patch(self, request: Request, id: uuid.UUID) -> Response:
         row, changes = get_object_or_404(UserSignature, id=id), self.body(SignatureEdit, True)
-        return Response(SignatureShape(signatures.update_signature(row, **changes)).data)
+        return Response(SignatureSerializer(signatures.update_signature(row, **changes)).data)
 
     @extend_schema(responses={204: None})
     def delete(self, request: Request, id: uuid.UUID) -> Response:
@@ -105,10 +106,3 @@ class TrySignature(ApiView):
         pattern = body.get("pattern") or signatures.suggest_pattern(body["line"])
         matches = signatures.matching_incidents(pattern)
         return Response(SignatureMatches({"pattern": pattern, **vars(matches)}).data)
-
-
-urlpatterns = [
-    path("signatures/", Signatures.as_view()),
-    path("signatures/matches/", TrySignature.as_view()),
-    path("signatures/<uuid:id>/", OneSignature.as_view()),
-]

@@ -56,7 +56,7 @@ def export_csv(incidents: QuerySet[Incident]) -> Iterator[bytes]:
 
 
 def export_json(incidents: QuerySet[Incident]) -> Iterator[bytes]:
-    """One incident a line, after the sizes of their fleets, which the figures need."""
+    """One incident a line, after the sizes of their fleets, which the metrics need."""
     used = set(incidents.order_by().values_list("fleet_id", flat=True).distinct())
     fleets = Fleet.objects.filter(id__in=used).order_by("name").prefetch_related("sizes")
     head = {

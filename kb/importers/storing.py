@@ -23,7 +23,7 @@ def store_incidents(
     if fleet.name not in outcome.fleets:
         outcome.fleets.append(fleet.name)
     if fleet.history_ends_at and stored.created:
-        # The figures stop where a trace does, and would leave out what came later.
+        # The metrics stop where a trace does, and would leave out what came later.
         latest = fleet.incidents.aggregate(at=Max("occurred_at"))["at"]
         extend_history(fleet, latest)
 

@@ -22,7 +22,7 @@ def account_of(incident: Incident, values: Account) -> dict[str, Any]:
 def obstacle(first: Account, second: Account) -> str | None:
     """Why one incident cannot stand for both, if it cannot."""
     if first["run"] and second["run"] and first["run"] != second["run"]:
-        return "They stopped different runs, and each run's figures need their own."
+        return "They stopped different runs, and each run's metrics need their own."
     # A person may have confirmed a worker's taint, or have yet to. Neither would carry over.
     raised_by_worker = {first["source"], second["source"]} & set(Incident.FOUND_BESIDE_THE_JOB)
     if second["cause"] in TAINTING_CAUSES and second["source"] in raised_by_worker:

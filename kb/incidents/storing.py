@@ -11,6 +11,7 @@ from kb.fleet.inventory import ensure_nodes, ensure_run
 from kb.incidents.limits import can_reach_other_runs, limit_for
 from kb.incidents.rules import EDITABLE, check_incident
 from kb.models.incident import Incident, IncidentNode, TimelineEntry
+from kb.notifications.incidents import tell_of_change
 from kb.search.index import reindex
 from kb.signals import incident_changed
 from trainkeep_site.core.batches import batched
@@ -119,9 +120,11 @@ def announce(
     dropped: list[int] | None = None,
     new_recovery: bool = False,
 ) -> None:
-    """Let the nodes, the search index and the apps above follow a change."""
+    """Let the nodes, the search index and the registry follow a change, then tell people."""
     node_state.follow_incident(
         incident, dropped=dropped or [], actor=actor, new_recovery=new_recovery
     )
     reindex(incident)
     incident_changed.send(Incident, incident=incident, created=created)
+    # Last, since the registry may have just marked it as part of a game day.
+    tell_of_change(incident, created)

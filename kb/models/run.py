@@ -12,7 +12,7 @@ class Run(models.Model):
     fleet = models.ForeignKey(Fleet, models.CASCADE, related_name="runs")
     description = MaskedTextField(blank=True)
     demo = models.BooleanField(default=False)
-    # A job started only to be broken. It stays out of the fleet's figures.
+    # A job started only to be broken. It stays out of the fleet's metrics.
     game_day = models.BooleanField(default=False)
     created_at = models.DateTimeField(default=timezone.now)
 

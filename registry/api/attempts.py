@@ -3,7 +3,6 @@
 import uuid
 
 from django.shortcuts import get_object_or_404
-from django.urls import path
 from drf_spectacular.utils import extend_schema, extend_schema_field
 from rest_framework import serializers
 from rest_framework.request import Request
@@ -49,7 +48,7 @@ class NewAttempt(AttemptEdit):
     environment = Document(required=False)
 
 
-class AttemptShape(serializers.ModelSerializer):
+class AttemptSerializer(serializers.ModelSerializer):
     run = serializers.CharField(source="run.name")
     resumed_from = serializers.SerializerMethodField()
     weights_from = serializers.SerializerMethodField()
@@ -71,11 +70,11 @@ class AttemptShape(serializers.ModelSerializer):
         return attempt.parent_id if attempt.weights_only else None
 
 
-class AttemptDetail(AttemptShape):
+class AttemptDetail(AttemptSerializer):
     nodes = serializers.SerializerMethodField()
 
-    class Meta(AttemptShape.Meta):
-        fields = [*AttemptShape.Meta.fields, "nodes"]
+    class Meta(AttemptSerializer.Meta):
+        fields = [*AttemptSerializer.Meta.fields, "nodes"]
 
     @extend_schema_field({"type": "array", "items": {"type": "string"}})
     def get_nodes(self, attempt: Attempt) -> list[str]:
@@ -86,10 +85,10 @@ class Attempts(RegistryView):
     write_role = "trainer"
     ordering = ("-started_at",)
 
-    @extend_schema(responses=AttemptShape(many=True))
+    @extend_schema(responses=AttemptSerializer(many=True))
     def get(self, request: Request, run: str) -> Response:
         """A run's attempts, newest first."""
-        return self.page(self.run_named(run).attempts.all(), AttemptShape)
+        return self.page(self.run_named(run).attempts.all(), AttemptSerializer)
 
     @extend_schema(
         request=NewAttempt,
@@ -119,9 +118,3 @@ class OneAttempt(RegistryView):
         changes = self.body(AttemptEdit)
         self.require_checkpoints(changes.get("resumed_from"), changes.get("weights_from"))
         return Response(AttemptDetail(recording.update_attempt(id, **changes)).data)
-
-
-urlpatterns = [
-    path("runs/<str:run>/attempts/", Attempts.as_view()),
-    path("runs/<str:run>/attempts/<uuid:id>/", OneAttempt.as_view()),
-]

@@ -8,7 +8,7 @@ from rest_framework import serializers
 from registry.models.checkpoint import Checkpoint, Copy
 
 
-class FindingShape(serializers.Serializer):
+class FindingSerializer(serializers.Serializer):
     severity = serializers.ChoiceField(["error", "warning", "info"])
     code = serializers.CharField()
     file = serializers.CharField(allow_null=True)
@@ -17,14 +17,14 @@ class FindingShape(serializers.Serializer):
     key = serializers.CharField(help_text="Names the finding when it is accepted.")
 
 
-class FileShape(serializers.Serializer):
+class FileSerializer(serializers.Serializer):
     path = serializers.CharField()
     size = serializers.IntegerField(min_value=0)
     digest = serializers.RegexField(r"^(sha256|blake3):[0-9a-fA-F]{64}$")
     host = serializers.CharField(required=False, help_text="Marks a shard on a node's own disk.")
 
 
-@extend_schema_field(FileShape(many=True))
+@extend_schema_field(FileSerializer(many=True))
 class Files(serializers.Field):
     """Left to `parse_files`: a serializer for each of 20,000 files would take a second."""
 
@@ -39,8 +39,8 @@ class Uri(serializers.CharField):
         super().__init__(max_length=4096, trim_whitespace=False, **kwargs)
 
 
-class CopyShape(serializers.ModelSerializer):
-    findings = FindingShape(many=True)
+class CopySerializer(serializers.ModelSerializer):
+    findings = FindingSerializer(many=True)
     hosts = serializers.DictField(child=serializers.CharField())
 
     class Meta:
@@ -51,9 +51,9 @@ class CopyShape(serializers.ModelSerializer):
         ]  # fmt: skip
 
 
-class CheckpointShape(serializers.ModelSerializer):
+class CheckpointSerializer(serializers.ModelSerializer):
     run = serializers.CharField(source="run.name")
-    findings = FindingShape(many=True)
+    findings = FindingSerializer(many=True)
     metadata = serializers.DictField()
 
     class Meta:

@@ -1,13 +1,18 @@
 import uuid
 from typing import Any
 
-from django.urls import path
 from drf_spectacular.utils import extend_schema, extend_schema_field
 from rest_framework import serializers
 from rest_framework.request import Request
 from rest_framework.response import Response
 
-from registry.api.checkpoint_serializers import CheckpointShape, CopyShape, Files, FileShape, Uri
+from registry.api.checkpoint_serializers import (
+    CheckpointSerializer,
+    CopySerializer,
+    Files,
+    FileSerializer,
+    Uri,
+)
 from registry.api.lookups import RegistryView
 from registry.checkpoints import pins
 from registry.checkpoints.registering import register_checkpoint
@@ -48,18 +53,18 @@ class CheckpointFilter(Body):
     pinned = serializers.BooleanField(required=False)
 
 
-class CheckpointDetail(CheckpointShape):
-    files = FileShape(many=True, source="manifest.files")
-    copies = CopyShape(many=True)
+class CheckpointDetail(CheckpointSerializer):
+    files = FileSerializer(many=True, source="manifest.files")
+    copies = CopySerializer(many=True)
     tainted_by = serializers.SerializerMethodField(help_text="The ids of the incidents.")
     same_contents = serializers.SerializerMethodField(
         help_text="The ids of the run's other checkpoints that have the same bytes."
     )
     verifying = serializers.SerializerMethodField(help_text="The share read, during a check.")
 
-    class Meta(CheckpointShape.Meta):
+    class Meta(CheckpointSerializer.Meta):
         fields = [
-            *CheckpointShape.Meta.fields,
+            *CheckpointSerializer.Meta.fields,
             "files",
             "copies",
             "tainted_by",
@@ -103,7 +108,7 @@ class Checkpoints(RegistryView):
     @extend_schema(
         operation_id="checkpoints_list",
         parameters=[CheckpointFilter],
-        responses=CheckpointShape(many=True),
+        responses=CheckpointSerializer(many=True),
     )
     def get(self, request: Request) -> Response:
         """Checkpoints, newest first."""
@@ -112,7 +117,7 @@ class Checkpoints(RegistryView):
         if "run" in filters:
             run = self.find_run(filters.pop("run"))
             rows = run.checkpoints.all() if run else rows.none()
-        return self.page(rows.filter(**filters), CheckpointShape)
+        return self.page(rows.filter(**filters), CheckpointSerializer)
 
     @extend_schema(
         request=NewCheckpoint,
@@ -162,11 +167,3 @@ class Accept(RegistryView):
         checkpoint = self.checkpoint_with(id)
         accept_finding(checkpoint, actor=self.actor, **self.body(Acceptance))
         return _registered(checkpoint, 202)
-
-
-urlpatterns = [
-    path("checkpoints/", Checkpoints.as_view()),
-    path("checkpoints/<uuid:id>/", OneCheckpoint.as_view()),
-    path("checkpoints/<uuid:id>/verify/", Verify.as_view()),
-    path("checkpoints/<uuid:id>/accept/", Accept.as_view()),
-]

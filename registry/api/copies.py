@@ -3,13 +3,12 @@
 import uuid
 
 from django.shortcuts import get_object_or_404
-from django.urls import path
 from drf_spectacular.utils import extend_schema
 from rest_framework import serializers
 from rest_framework.request import Request
 from rest_framework.response import Response
 
-from registry.api.checkpoint_serializers import CopyShape, Files, Uri
+from registry.api.checkpoint_serializers import CopySerializer, Files, Uri
 from registry.api.lookups import RegistryView
 from registry.checkpoints import copies
 from registry.checkpoints.file_lists import parse_files
@@ -46,23 +45,23 @@ class RotationReceipt(serializers.Serializer):
 class Copies(RegistryView):
     write_role = "trainer"
 
-    @extend_schema(request=NewCopy, responses={200: CopyShape, 201: CopyShape})
+    @extend_schema(request=NewCopy, responses={200: CopySerializer, 201: CopySerializer})
     def post(self, request: Request, id: uuid.UUID) -> Response:
         """Record one more place where the checkpoint lies."""
         copy, created = copies.add_copy(self.checkpoint_with(id), **self.body(NewCopy))
-        return Response(CopyShape(copy).data, 201 if created else 200)
+        return Response(CopySerializer(copy).data, 201 if created else 200)
 
 
 class Report(RegistryView):
     write_role = "trainer"
 
-    @extend_schema(request=NewHostReport, responses=CopyShape)
+    @extend_schema(request=NewHostReport, responses=CopySerializer)
     def post(self, request: Request, id: uuid.UUID, copy: uuid.UUID) -> Response:
         """Say what one host found when it hashed its shards of a node-local copy."""
         found = get_object_or_404(self.checkpoint_with(id).copies, id=copy)
         given = self.body(NewHostReport)
         copies.report_host(found, given["host"], parse_files(given["files"])[0])
-        return Response(CopyShape(found).data)
+        return Response(CopySerializer(found).data)
 
 
 class Rotated(RegistryView):
@@ -73,10 +72,3 @@ class Rotated(RegistryView):
         """Say that the trainer removed a checkpoint on purpose."""
         found, given = self.find_run(run), self.body(Rotation)
         return Response({"deleted": copies.mark_rotated(found, **given) if found else 0})
-
-
-urlpatterns = [
-    path("checkpoints/<uuid:id>/copies/", Copies.as_view()),
-    path("checkpoints/<uuid:id>/copies/<uuid:copy>/report/", Report.as_view()),
-    path("runs/<str:run>/rotated/", Rotated.as_view()),
-]

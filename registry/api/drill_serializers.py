@@ -43,7 +43,7 @@ class DrillFilter(Body):
     status = serializers.ChoiceField(DrillStatus.values, required=False)
 
 
-class DrillShape(serializers.ModelSerializer):
+class DrillSerializer(serializers.ModelSerializer):
     run = serializers.CharField(source="run.name")
     step = serializers.IntegerField(source="checkpoint.step")
     tier = serializers.CharField(source="copy.tier", allow_null=True)
@@ -60,7 +60,7 @@ class DrillShape(serializers.ModelSerializer):
         ]
 
 
-class DrillRunShape(serializers.ModelSerializer):
+class DrillRunSerializer(serializers.ModelSerializer):
     nodes = serializers.ListField(child=serializers.CharField())
     fingerprint = Document()
     timings = Document()
@@ -85,20 +85,20 @@ class DrillProgress(serializers.Serializer):
     note = serializers.CharField()
 
 
-class DrillDetail(DrillShape):
+class DrillDetail(DrillSerializer):
     result = Document()
-    runs = DrillRunShape(many=True)
+    runs = DrillRunSerializer(many=True)
     progress = serializers.SerializerMethodField()
 
-    class Meta(DrillShape.Meta):
-        fields = [*DrillShape.Meta.fields, "progress", "result", "runs"]
+    class Meta(DrillSerializer.Meta):
+        fields = [*DrillSerializer.Meta.fields, "progress", "result", "runs"]
 
     @extend_schema_field(DrillProgress(allow_null=True))
     def get_progress(self, drill: Drill) -> Any:
         return progress_of(drill)
 
 
-class RecipeShape(serializers.Serializer):
+class RecipeSerializer(serializers.Serializer):
     name = serializers.CharField()
     workers = serializers.ListField(child=serializers.CharField())
 
@@ -114,7 +114,7 @@ class DrillScheduleEdit(Body):
     sample = serializers.IntegerField(required=False, help_text="Checkpoints from each tier.")
 
 
-class DrillScheduleShape(serializers.Serializer):
+class DrillScheduleSerializer(serializers.Serializer):
     run = serializers.CharField(source="run.name")
     recipe = serializers.CharField()
     every_days = serializers.IntegerField()
@@ -131,7 +131,7 @@ class NewBisection(Body):
     recipe = Name(required=False, allow_blank=True)
 
 
-class BisectionShape(serializers.ModelSerializer):
+class BisectionSerializer(serializers.ModelSerializer):
     run = serializers.CharField(source="run.name")
 
     class Meta:

@@ -3,7 +3,6 @@
 import uuid
 
 from django.http import Http404
-from django.urls import path
 from drf_spectacular.utils import extend_schema
 from rest_framework.request import Request
 from rest_framework.response import Response
@@ -23,7 +22,7 @@ class DrillView(RegistryView):
     def drills(self, **filters: object) -> Response:
         rows = Drill.objects.filter(**filters).defer("result")
         return self.page(
-            self.visible(rows).prefetch_related("run", "checkpoint", "copy"), shapes.DrillShape
+            self.visible(rows).prefetch_related("run", "checkpoint", "copy"), shapes.DrillSerializer
         )
 
     def drill_with(self, id: uuid.UUID) -> Drill:
@@ -42,20 +41,21 @@ class DrillView(RegistryView):
 
 
 class CheckpointDrills(DrillView):
-    @extend_schema(responses=shapes.DrillShape(many=True))
+    @extend_schema(responses=shapes.DrillSerializer(many=True))
     def get(self, request: Request, id: uuid.UUID) -> Response:
         """A checkpoint's drills, newest first."""
         return self.drills(checkpoint=self.checkpoint_with(id))
 
     @extend_schema(
-        request=shapes.NewDrill, responses={200: shapes.DrillShape, 202: shapes.DrillShape}
+        request=shapes.NewDrill,
+        responses={200: shapes.DrillSerializer, 202: shapes.DrillSerializer},
     )
     def post(self, request: Request, id: uuid.UUID) -> Response:
         """Start a drill. Without `recipe`, the run's own is used."""
         checkpoint, body = self.checkpoint_with(id), self.body(shapes.NewDrill)
         recipe = body.pop("recipe", None) or ""
         drill, new = start_drill(checkpoint, recipe=recipe, actor=self.actor, **body)
-        return Response(shapes.DrillShape(drill).data, 202 if new else 200)
+        return Response(shapes.DrillSerializer(drill).data, 202 if new else 200)
 
 
 class ClearFailedDrill(DrillView):
@@ -69,7 +69,7 @@ class ClearFailedDrill(DrillView):
 
 
 class Drills(DrillView):
-    @extend_schema(parameters=[shapes.DrillFilter], responses=shapes.DrillShape(many=True))
+    @extend_schema(parameters=[shapes.DrillFilter], responses=shapes.DrillSerializer(many=True))
     def get(self, request: Request) -> Response:
         """Drills, newest first."""
         return self.drills(**self.query(shapes.DrillFilter))
@@ -83,16 +83,16 @@ class OneDrill(DrillView):
 
 
 class CancelDrill(DrillView):
-    @extend_schema(request=None, responses=shapes.DrillShape)
+    @extend_schema(request=None, responses=shapes.DrillSerializer)
     def post(self, request: Request, id: uuid.UUID) -> Response:
         """Stop a drill. One that already has a verdict gives 409."""
         drill = self.drill_with(id)
         cancel_drill(drill, actor=self.actor)
-        return Response(shapes.DrillShape(drill).data)
+        return Response(shapes.DrillSerializer(drill).data)
 
 
 class Recipes(DrillView):
-    @extend_schema(responses=shapes.RecipeShape(many=True))
+    @extend_schema(responses=shapes.RecipeSerializer(many=True))
     def get(self, request: Request) -> Response:
         """The recipes that live workers have. Their commands stay on the workers."""
         offered = routing.workers_by_recipe()
@@ -101,72 +101,61 @@ class Recipes(DrillView):
 
 
 class RunDrillSchedule(DrillView):
-    @extend_schema(responses=shapes.DrillScheduleShape)
+    @extend_schema(responses=shapes.DrillScheduleSerializer)
     def get(self, request: Request, run: str) -> Response:
         """When the run is drilled."""
-        return Response(shapes.DrillScheduleShape(schedules.schedule_of(self.run_named(run))).data)
+        return Response(
+            shapes.DrillScheduleSerializer(schedules.schedule_of(self.run_named(run))).data
+        )
 
-    @extend_schema(request=shapes.DrillScheduleEdit, responses=shapes.DrillScheduleShape)
+    @extend_schema(request=shapes.DrillScheduleEdit, responses=shapes.DrillScheduleSerializer)
     def patch(self, request: Request, run: str) -> Response:
         """Change the run's recipe, or how often it is drilled."""
         changes = self.body(shapes.DrillScheduleEdit)
         schedule = schedules.update_schedule(self.run_named(run), actor=self.actor, **changes)
-        return Response(shapes.DrillScheduleShape(schedule).data)
+        return Response(shapes.DrillScheduleSerializer(schedule).data)
 
 
 class OverdueDrills(DrillView):
     ordering = ("overdue_at", "pk")
 
-    @extend_schema(responses=shapes.DrillScheduleShape(many=True))
+    @extend_schema(responses=shapes.DrillScheduleSerializer(many=True))
     def get(self, request: Request) -> Response:
         """The runs whose last drill with a verdict is longer ago than their schedule allows."""
-        return self.page(self.visible(schedules.overdue_schedules()), shapes.DrillScheduleShape)
+        return self.page(
+            self.visible(schedules.overdue_schedules()), shapes.DrillScheduleSerializer
+        )
 
 
 class RunBisections(DrillView):
-    @extend_schema(responses=shapes.BisectionShape(many=True))
+    @extend_schema(responses=shapes.BisectionSerializer(many=True))
     def get(self, request: Request, run: str) -> Response:
         """The run's bisections, newest first."""
         found = Bisection.objects.filter(run=self.run_named(run)).select_related("run")
-        return self.page(found, shapes.BisectionShape)
+        return self.page(found, shapes.BisectionSerializer)
 
     @extend_schema(
         request=shapes.NewBisection,
-        responses={200: shapes.BisectionShape, 202: shapes.BisectionShape},
+        responses={200: shapes.BisectionSerializer, 202: shapes.BisectionSerializer},
     )
     def post(self, request: Request, run: str) -> Response:
         """Search the run's lineage for the first checkpoint that does not replay."""
         body = self.body(shapes.NewBisection)
         bisection, new = start_bisection(self.run_named(run), actor=self.actor, **body)
-        return Response(shapes.BisectionShape(bisection).data, 202 if new else 200)
+        return Response(shapes.BisectionSerializer(bisection).data, 202 if new else 200)
 
 
 class OneBisection(DrillView):
-    @extend_schema(responses=shapes.BisectionShape)
+    @extend_schema(responses=shapes.BisectionSerializer)
     def get(self, request: Request, id: uuid.UUID) -> Response:
         """A bisection. `failed` means that it found a checkpoint that does not replay."""
-        return Response(shapes.BisectionShape(self.bisection_with(id)).data)
+        return Response(shapes.BisectionSerializer(self.bisection_with(id)).data)
 
 
 class CancelBisection(DrillView):
-    @extend_schema(request=None, responses=shapes.BisectionShape)
+    @extend_schema(request=None, responses=shapes.BisectionSerializer)
     def post(self, request: Request, id: uuid.UUID) -> Response:
         """Stop a bisection and the drill that it is running."""
         bisection = self.bisection_with(id)
         cancel_bisection(bisection, actor=self.actor)
-        return Response(shapes.BisectionShape(bisection).data)
-
-
-urlpatterns = [
-    path("checkpoints/<uuid:id>/drills/", CheckpointDrills.as_view()),
-    path("checkpoints/<uuid:id>/drills/clear/", ClearFailedDrill.as_view()),
-    path("drills/", Drills.as_view()),
-    path("drills/overdue/", OverdueDrills.as_view()),
-    path("drills/<uuid:id>/", OneDrill.as_view()),
-    path("drills/<uuid:id>/cancel/", CancelDrill.as_view()),
-    path("recipes/", Recipes.as_view()),
-    path("runs/<str:run>/drill-schedule/", RunDrillSchedule.as_view()),
-    path("runs/<str:run>/bisections/", RunBisections.as_view()),
-    path("bisections/<uuid:id>/", OneBisection.as_view()),
-    path("bisections/<uuid:id>/cancel/", CancelBisection.as_view()),
-]
+        return Response(shapes.BisectionSerializer(bisection).data)

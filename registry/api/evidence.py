@@ -5,7 +5,6 @@ import uuid
 from typing import Any
 
 from django.http import FileResponse, Http404
-from django.urls import path
 from drf_spectacular.types import OpenApiTypes
 from drf_spectacular.utils import extend_schema
 from rest_framework import serializers
@@ -57,30 +56,30 @@ class UploadedEvidence(Body):
     encoding = serializers.CharField(default="", help_text="For a log that is not UTF-8.")
 
 
-class MarkShape(serializers.Serializer):
+class MarkSerializer(serializers.Serializer):
     line = serializers.IntegerField()
     text = serializers.CharField(allow_blank=True)
     file = serializers.CharField(allow_null=True, allow_blank=True)
 
 
-class EvidenceShape(serializers.ModelSerializer):
-    marks = MarkShape(many=True)
+class EvidenceSerializer(serializers.ModelSerializer):
+    marks = MarkSerializer(many=True)
 
     class Meta:
         model = Evidence
         exclude = ["request_digest", "text"]
 
 
-_ADDED = {200: EvidenceShape, 201: EvidenceShape}
+_ADDED = {200: EvidenceSerializer, 201: EvidenceSerializer}
 
 
 class EvidenceList(IncidentView):
     write_role = "trainer"
     ordering = ("added_at", "id")
 
-    @extend_schema(responses=EvidenceShape(many=True))
+    @extend_schema(responses=EvidenceSerializer(many=True))
     def get(self, request: Request, id: uuid.UUID) -> Response:
-        return self.page(self.incident(id).evidence.defer("text"), EvidenceShape)
+        return self.page(self.incident(id).evidence.defer("text"), EvidenceSerializer)
 
     @extend_schema(request=NewEvidence, responses=_ADDED)
     def post(self, request: Request, id: uuid.UUID) -> Response:
@@ -136,11 +135,4 @@ class Content(Download, IncidentView):
 
 
 def _added(evidence: Evidence, new: bool) -> Response:
-    return Response(EvidenceShape(evidence).data, status=201 if new else 200)
-
-
-urlpatterns = [
-    path("incidents/<uuid:id>/evidence/", EvidenceList.as_view()),
-    path("incidents/<uuid:id>/files/", Uploads.as_view()),
-    path("evidence/<uuid:id>/content/", Content.as_view()),
-]
+    return Response(EvidenceSerializer(evidence).data, status=201 if new else 200)

@@ -4,7 +4,6 @@ import uuid
 
 from django.db.models import QuerySet
 from django.http import Http404
-from django.urls import path
 from drf_spectacular.utils import extend_schema
 from rest_framework import serializers
 from rest_framework.exceptions import PermissionDenied
@@ -22,7 +21,7 @@ class NewGameDay(Body):
     run = Name(help_text="The job that will be broken.")
     fleet = Name(required=False, help_text="For a run that does not exist yet.")
     throwaway = serializers.BooleanField(
-        required=False, help_text="The run is new and only for this: keep it out of the figures."
+        required=False, help_text="The run is new and only for this: keep it out of the metrics."
     )
     title = serializers.CharField(max_length=200, required=False)
     notes = serializers.CharField(max_length=20_000, required=False, allow_blank=True)
@@ -54,7 +53,7 @@ class GameDayEnd(Body):
     )
 
 
-class ScenarioShape(serializers.ModelSerializer):
+class ScenarioSerializer(serializers.ModelSerializer):
     problems = serializers.ListField(child=serializers.CharField())
 
     class Meta:
@@ -62,10 +61,10 @@ class ScenarioShape(serializers.ModelSerializer):
         exclude = ["id", "game_day"]
 
 
-class GameDayShape(serializers.ModelSerializer):
+class GameDaySerializer(serializers.ModelSerializer):
     fleet = serializers.CharField(source="fleet.name")
     run = serializers.CharField(source="run.name")
-    scenarios = ScenarioShape(many=True)
+    scenarios = ScenarioSerializer(many=True)
 
     class Meta:
         model = GameDay
@@ -92,61 +91,53 @@ def _scenario(id: uuid.UUID, kind: str) -> Scenario:
 class GameDays(ApiView):
     ordering = ("-planned_for", "-id")
 
-    @extend_schema(parameters=[GameDayFilter], responses=GameDayShape(many=True))
+    @extend_schema(parameters=[GameDayFilter], responses=GameDaySerializer(many=True))
     def get(self, request: Request) -> Response:
         """Game days, latest first."""
         wanted = {f"{field}__name": name for field, name in self.query(GameDayFilter).items()}
-        return self.page(_all().filter(**wanted), GameDayShape)
+        return self.page(_all().filter(**wanted), GameDaySerializer)
 
-    @extend_schema(request=NewGameDay, responses={200: GameDayShape, 201: GameDayShape})
+    @extend_schema(request=NewGameDay, responses={200: GameDaySerializer, 201: GameDaySerializer})
     def post(self, request: Request) -> Response:
         """Plan a game day, by default with all four scenarios."""
         game_day, new = game_days.plan_game_day(actor=self.actor, **self.body(NewGameDay))
-        return Response(GameDayShape(game_day).data, status=201 if new else 200)
+        return Response(GameDaySerializer(game_day).data, status=201 if new else 200)
 
 
 class OneGameDay(ApiView):
-    @extend_schema(responses=GameDayShape)
+    @extend_schema(responses=GameDaySerializer)
     def get(self, request: Request, id: uuid.UUID) -> Response:
-        return Response(GameDayShape(_find(id)).data)
+        return Response(GameDaySerializer(_find(id)).data)
 
 
 class InjectScenario(ApiView):
-    @extend_schema(request=FaultInjection, responses=ScenarioShape)
+    @extend_schema(request=FaultInjection, responses=ScenarioSerializer)
     def post(self, request: Request, id: uuid.UUID, kind: str) -> Response:
         """Start a scenario. Until it is scored, its run's and node's incidents belong to it."""
         body = self.body(FaultInjection)
         if body.get("by_command") and not request.user.has_role("admin"):  # type: ignore[union-attr]
             raise PermissionDenied("Only an admin may run an injection command.")
         scenario = game_days.inject(_scenario(id, kind), actor=self.actor, **body)
-        return Response(ScenarioShape(scenario).data)
+        return Response(ScenarioSerializer(scenario).data)
 
 
 class ScoreScenario(ApiView):
-    @extend_schema(request=None, responses=ScenarioShape)
+    @extend_schema(request=None, responses=ScenarioSerializer)
     def post(self, request: Request, id: uuid.UUID, kind: str) -> Response:
         """End a scenario, and score its detection, recovery and rollback against the budgets."""
-        return Response(ScenarioShape(game_days.score(_scenario(id, kind))).data)
+        return Response(ScenarioSerializer(game_days.score(_scenario(id, kind))).data)
 
 
 class FinishGameDay(ApiView):
-    @extend_schema(request=GameDayEnd, responses=GameDayShape)
+    @extend_schema(request=GameDayEnd, responses=GameDaySerializer)
     def post(self, request: Request, id: uuid.UUID) -> Response:
         """End the game day. It passes if every scenario that was injected did."""
-        return Response(GameDayShape(game_days.finish(_find(id), **self.body(GameDayEnd))).data)
+        return Response(
+            GameDaySerializer(game_days.finish(_find(id), **self.body(GameDayEnd))).data
+        )
 
 
 class CancelGameDay(ApiView):
-    @extend_schema(request=None, responses=GameDayShape)
+    @extend_schema(request=None, responses=GameDaySerializer)
     def post(self, request: Request, id: uuid.UUID) -> Response:
-        return Response(GameDayShape(game_days.cancel(_find(id))).data)
-
-
-urlpatterns = [
-    path("game-days/", GameDays.as_view()),
-    path("game-days/<uuid:id>/", OneGameDay.as_view()),
-    path("game-days/<uuid:id>/scenarios/<str:kind>/inject/", InjectScenario.as_view()),
-    path("game-days/<uuid:id>/scenarios/<str:kind>/score/", ScoreScenario.as_view()),
-    path("game-days/<uuid:id>/finish/", FinishGameDay.as_view()),
-    path("game-days/<uuid:id>/cancel/", CancelGameDay.as_view()),
-]
+        return Response(GameDaySerializer(game_days.cancel(_find(id))).data)

@@ -1,7 +1,6 @@
 """Importing a file by upload, and exporting incidents."""
 
 from django.http import StreamingHttpResponse
-from django.urls import path
 from drf_spectacular.utils import OpenApiParameter, extend_schema
 from rest_framework import serializers
 from rest_framework.exceptions import NotFound
@@ -109,9 +108,3 @@ class Export(Download, ApiView):
             content_type=_MEDIA_TYPES[kind],
             headers={"Content-Disposition": f'attachment; filename="incidents.{kind}"'},
         )
-
-
-urlpatterns = [
-    path("imports/<str:kind>/", Import.as_view()),
-    path("exports/<str:kind>/", Export.as_view()),
-]

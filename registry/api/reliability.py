@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from typing import Any
 
-from django.urls import path
 from drf_spectacular.plumbing import resolve_type_hint
 from drf_spectacular.utils import extend_schema
 from rest_framework import serializers
@@ -132,16 +131,3 @@ class Plan(ApiView):
             history = snapshots.current_reliability(fleet), snapshots.current_ettr(fleet)
             defaults = plan_defaults(fleet, *history)
         return Response(what_if(given, defaults))
-
-
-urlpatterns = [
-    path("fleets/<str:fleet>/reliability/", FleetReliability.as_view()),
-    path("fleets/<str:fleet>/spares/", FleetSpares.as_view()),
-    path("fleets/<str:fleet>/ettr/", FleetEttr.as_view()),
-    path("fleets/<str:fleet>/audit/", FleetAudit.as_view()),
-    path("nodes/<str:node>/reliability/", NodeReliability.as_view()),
-    path("runs/<str:run>/ettr/", RunEttr.as_view()),
-    path("runs/<str:run>/interval/", RunInterval.as_view()),
-    path("runs/<str:run>/audit/", RunAudit.as_view()),
-    path("plan/", Plan.as_view()),
-]

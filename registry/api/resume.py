@@ -5,7 +5,6 @@ from typing import Any
 
 from django.core.exceptions import ValidationError
 from django.shortcuts import get_object_or_404
-from django.urls import path
 from drf_spectacular.utils import extend_schema
 from rest_framework import serializers
 from rest_framework.request import Request
@@ -14,7 +13,7 @@ from rest_framework.response import Response
 from kb.fleet.inventory import node_names
 from kb.models.incident import Incident
 from registry import policies, taint
-from registry.api.checkpoint_serializers import CheckpointShape
+from registry.api.checkpoint_serializers import CheckpointSerializer
 from registry.api.lookups import RegistryView
 from registry.models.checkpoint import Checkpoint, Copy, Tier
 from registry.models.taint import TaintScope
@@ -29,14 +28,14 @@ class Allocation(Body):
     nodes = Hosts(required=False, help_text="Where the job is about to run.")
 
 
-class SourceShape(serializers.Serializer):
+class SourceSerializer(serializers.Serializer):
     id = serializers.UUIDField()
     uri = serializers.CharField()
     tier = serializers.ChoiceField(Tier.choices)
     hosts = serializers.DictField(child=serializers.CharField())
 
 
-class SkippedShape(serializers.Serializer):
+class SkippedSerializer(serializers.Serializer):
     id = serializers.UUIDField(source="checkpoint.id")
     step = serializers.IntegerField(source="checkpoint.step")
     uri = serializers.CharField(source="checkpoint.uri")
@@ -46,36 +45,36 @@ class SkippedShape(serializers.Serializer):
     detail = serializers.CharField()
 
 
-class RestoreShape(serializers.Serializer):
+class RestoreSerializer(serializers.Serializer):
     bytes_per_second = serializers.IntegerField(allow_null=True, help_text="For each node.")
     delay_seconds = serializers.DictField(child=serializers.FloatField())
 
 
-class IncidentTitleShape(serializers.Serializer):
+class IncidentTitleSerializer(serializers.Serializer):
     id = serializers.UUIDField()
     title = serializers.CharField()
 
 
-class AwaitingConfirmationShape(serializers.Serializer):
-    incidents = IncidentTitleShape(many=True)
+class AwaitingConfirmationSerializer(serializers.Serializer):
+    incidents = IncidentTitleSerializer(many=True)
     rollback_hours = serializers.FloatField()
     gpu_hours = serializers.FloatField()
 
 
-class ResumeShape(serializers.Serializer):
+class ResumeSerializer(serializers.Serializer):
     outcome = serializers.ChoiceField(list(Outcome))
-    checkpoint = CheckpointShape(allow_null=True, help_text="Its `uri` is the copy to read.")
-    copy = SourceShape(allow_null=True)
-    bases = CheckpointShape(many=True, help_text="What it builds on, oldest first.")
-    skipped = SkippedShape(many=True)
+    checkpoint = CheckpointSerializer(allow_null=True, help_text="Its `uri` is the copy to read.")
+    copy = SourceSerializer(allow_null=True)
+    bases = CheckpointSerializer(many=True, help_text="What it builds on, oldest first.")
+    skipped = SkippedSerializer(many=True)
     skipped_more = serializers.BooleanField()
     exclude_nodes = serializers.ListField(child=serializers.CharField())
-    restore = RestoreShape()
+    restore = RestoreSerializer()
     check_on_load = serializers.BooleanField()
     overridden = serializers.BooleanField()
-    abandoned = CheckpointShape(allow_null=True)
+    abandoned = CheckpointSerializer(allow_null=True)
     warnings = serializers.ListField(child=serializers.CharField())
-    awaiting_confirmation = AwaitingConfirmationShape(
+    awaiting_confirmation = AwaitingConfirmationSerializer(
         allow_null=True, help_text="Set if the outcome is `undecided` until on-call decides."
     )
 
@@ -85,7 +84,7 @@ class NewOverride(Body):
     reason = serializers.CharField(max_length=10_000)
 
 
-class TaintShape(serializers.ModelSerializer):
+class TaintSerializer(serializers.ModelSerializer):
     runs = serializers.ListField(child=serializers.CharField())
 
     class Meta:
@@ -106,7 +105,7 @@ def _respond(answer: Resume) -> Response:
     shown: dict[str, Any] = {**vars(answer), "bases": [_at(*source) for source in answer.bases]}
     if answer.checkpoint and answer.copy:
         shown["checkpoint"] = _at(answer.checkpoint, answer.copy)
-    return Response(ResumeShape(shown).data)
+    return Response(ResumeSerializer(shown).data)
 
 
 class ResumePoint(RegistryView):
@@ -114,12 +113,12 @@ class ResumePoint(RegistryView):
     # Every node of a restarting job may ask at once, with one token.
     throttle_classes = ()
 
-    @extend_schema(parameters=[Allocation], responses=ResumeShape)
+    @extend_schema(parameters=[Allocation], responses=ResumeSerializer)
     def get(self, request: Request, run: str) -> Response:
         """The newest safe checkpoint, and why each newer one was skipped."""
         return self._answer(run, self.query(Allocation))
 
-    @extend_schema(request=Allocation, responses=ResumeShape)
+    @extend_schema(request=Allocation, responses=ResumeSerializer)
     def post(self, request: Request, run: str) -> Response:
         """The same, for a list of nodes too long for a URL. It changes nothing."""
         return self._answer(run, self.body(Allocation))
@@ -129,7 +128,7 @@ class ResumePoint(RegistryView):
 
 
 class Override(RegistryView):
-    @extend_schema(request=NewOverride, responses=ResumeShape)
+    @extend_schema(request=NewOverride, responses=ResumeSerializer)
     def put(self, request: Request, run: str) -> Response:
         """Resume from a safe checkpoint of your choice, until training has saved a new one."""
         found, given = self.run_named(run), self.body(NewOverride)
@@ -140,7 +139,7 @@ class Override(RegistryView):
         policies.override_resume(found, checkpoint, reason=given["reason"], actor=self.actor)
         return _respond(resume_point(found))
 
-    @extend_schema(responses={200: ResumeShape})
+    @extend_schema(responses={200: ResumeSerializer})
     def delete(self, request: Request, run: str) -> Response:
         found = self.run_named(run)
         policies.clear_override(found, actor=self.actor)
@@ -148,23 +147,15 @@ class Override(RegistryView):
 
 
 class IncidentTaint(ApiView):
-    @extend_schema(responses=TaintShape)
+    @extend_schema(responses=TaintSerializer)
     def get(self, request: Request, id: uuid.UUID) -> Response:
         """How far a standing `sdc` or `numerics` incident reaches, and at what cost."""
-        return Response(TaintShape(get_object_or_404(TaintScope, incident=id)).data)
+        return Response(TaintSerializer(get_object_or_404(TaintScope, incident=id)).data)
 
 
 class ConfirmTaint(ApiView):
-    @extend_schema(request=None, responses=TaintShape)
+    @extend_schema(request=None, responses=TaintSerializer)
     def post(self, request: Request, id: uuid.UUID) -> Response:
         """Confirm taint that trainkeep raised by itself, so that starts roll back past it."""
         scope = taint.confirm(get_object_or_404(Incident, id=id), actor=self.actor)
-        return Response(TaintShape(scope).data)
-
-
-urlpatterns = [
-    path("runs/<str:run>/resume/", ResumePoint.as_view()),
-    path("runs/<str:run>/resume/override/", Override.as_view()),
-    path("incidents/<uuid:id>/taint/", IncidentTaint.as_view()),
-    path("incidents/<uuid:id>/taint/confirm/", ConfirmTaint.as_view()),
-]
+        return Response(TaintSerializer(scope).data)

@@ -1,7 +1,6 @@
 """Runs, with their policies, retention plans and records."""
 
 from django.shortcuts import get_object_or_404
-from django.urls import path
 from drf_spectacular.utils import extend_schema, extend_schema_field
 from rest_framework import serializers
 from rest_framework.request import Request
@@ -25,7 +24,7 @@ class RunFilter(Body):
     fleet = Name(required=False)
 
 
-class RunShape(serializers.ModelSerializer):
+class RunSerializer(serializers.ModelSerializer):
     fleet = serializers.CharField(source="fleet.name")
 
     class Meta:
@@ -33,30 +32,30 @@ class RunShape(serializers.ModelSerializer):
         fields = ["name", "fleet", "description", "demo", "game_day", "created_at"]
 
 
-class LagShape(serializers.Serializer):
+class LagSerializer(serializers.Serializer):
     pending = serializers.IntegerField(help_text="Checkpoints that wait for their first check.")
     seconds = serializers.FloatField(help_text="How long the oldest of them has waited.")
 
 
-class AcceptedFindingShape(serializers.ModelSerializer):
+class AcceptedFindingSerializer(serializers.ModelSerializer):
     class Meta:
         model = AcceptedFinding
         fields = ["id", "key", "reason", "actor", "accepted_at"]
 
 
-class RunDetail(RunShape):
+class RunDetail(RunSerializer):
     verification_lag = serializers.SerializerMethodField()
-    accepted_findings = AcceptedFindingShape(many=True)
+    accepted_findings = AcceptedFindingSerializer(many=True)
 
-    class Meta(RunShape.Meta):
-        fields = [*RunShape.Meta.fields, "verification_lag", "accepted_findings"]
+    class Meta(RunSerializer.Meta):
+        fields = [*RunSerializer.Meta.fields, "verification_lag", "accepted_findings"]
 
-    @extend_schema_field(LagShape)
+    @extend_schema_field(LagSerializer)
     def get_verification_lag(self, run: Run) -> dict[str, float]:
         return vars(verification_lag(run))
 
 
-class PolicyShape(Body):
+class PolicySerializer(Body):
     accept_pending = serializers.BooleanField()
     allow_quarantined_nodes = serializers.BooleanField()
     restore_bytes_per_second_per_node = serializers.IntegerField(min_value=0, max_value=2**50)
@@ -67,20 +66,20 @@ class PolicyShape(Body):
     grace_seconds = serializers.IntegerField(min_value=0, max_value=365 * 86_400)
 
 
-class DroppedShape(serializers.Serializer):
+class DroppedSerializer(serializers.Serializer):
     id = serializers.UUIDField()
     step = serializers.IntegerField()
     uri = serializers.CharField()
 
 
-class KeptShape(DroppedShape):
+class KeptSerializer(DroppedSerializer):
     reason = serializers.CharField()
 
 
-class RetentionShape(serializers.Serializer):
-    keep = KeptShape(many=True)
-    delete = DroppedShape(many=True)
-    awaiting_release = DroppedShape(many=True, help_text="Kept until a person releases them.")
+class RetentionSerializer(serializers.Serializer):
+    keep = KeptSerializer(many=True)
+    delete = DroppedSerializer(many=True)
+    awaiting_release = DroppedSerializer(many=True, help_text="Kept until a person releases them.")
     horizon_seconds = serializers.FloatField(allow_null=True)
     delete_enabled = serializers.BooleanField()
 
@@ -89,19 +88,19 @@ class SpareQuery(Body):
     last_safe = serializers.IntegerField(min_value=1, max_value=1_000, default=MIN_KEPT)
 
 
-class SparedShape(KeptShape):
+class SparedSerializer(KeptSerializer):
     status = serializers.ChoiceField(Status.choices)
 
 
-class SpareListShape(serializers.Serializer):
-    spare = SparedShape(many=True, help_text="The most important first.")
+class SpareListSerializer(serializers.Serializer):
+    spare = SparedSerializer(many=True, help_text="The most important first.")
 
 
 class ReleaseReceipt(serializers.Serializer):
     released = serializers.IntegerField(help_text="How many checkpoints this released.")
 
 
-class RunEventShape(serializers.ModelSerializer):
+class RunEventSerializer(serializers.ModelSerializer):
     class Meta:
         model = RunEvent
         fields = ["at", "actor", "kind", "checkpoint", "text"]
@@ -110,13 +109,13 @@ class RunEventShape(serializers.ModelSerializer):
 class Runs(RegistryView):
     @extend_schema(
         parameters=[RunFilter],
-        responses=RunShape(many=True),
+        responses=RunSerializer(many=True),
     )
     def get(self, request: Request) -> Response:
         rows = self.visible(Run.objects.select_related("fleet"), "name")
         if fleet := self.query(RunFilter).get("fleet"):
             rows = rows.filter(fleet__name=fleet)
-        return self.page(rows, RunShape)
+        return self.page(rows, RunSerializer)
 
 
 class OneRun(RegistryView):
@@ -126,20 +125,20 @@ class OneRun(RegistryView):
 
 
 class Policy(RegistryView):
-    @extend_schema(responses=PolicyShape)
+    @extend_schema(responses=PolicySerializer)
     def get(self, request: Request, run: str) -> Response:
         """How the run resumes and what it keeps."""
-        return Response(PolicyShape(policies.policy_of(self.run_named(run))).data)
+        return Response(PolicySerializer(policies.policy_of(self.run_named(run))).data)
 
-    @extend_schema(request=PolicyShape, responses=PolicyShape)
+    @extend_schema(request=PolicySerializer, responses=PolicySerializer)
     def patch(self, request: Request, run: str) -> Response:
-        changes = self.body(PolicyShape, partial=True)
+        changes = self.body(PolicySerializer, partial=True)
         policy = policies.update_policy(self.run_named(run), actor=self.actor, **changes)
-        return Response(PolicyShape(policy).data)
+        return Response(PolicySerializer(policy).data)
 
 
 class Retention(RegistryView):
-    @extend_schema(responses=RetentionShape)
+    @extend_schema(responses=RetentionSerializer)
     def get(self, request: Request, run: str) -> Response:
         """What to keep and what may go. Asking deletes nothing."""
         found = self.find_run(run)
@@ -149,18 +148,18 @@ class Retention(RegistryView):
             "keep": [{**vars(checkpoint), "reason": reason} for checkpoint, reason in plan.keep],
             "delete_enabled": bool(found and policies.policy_of(found).delete_enabled),
         }
-        return Response(RetentionShape(shown).data)
+        return Response(RetentionSerializer(shown).data)
 
 
 class Spare(RegistryView):
-    @extend_schema(parameters=[SpareQuery], responses=SpareListShape)
+    @extend_schema(parameters=[SpareQuery], responses=SpareListSerializer)
     def get(self, request: Request, run: str) -> Response:
         """What a trainer's own rotation must leave alone."""
         found = self.find_run(run)
         plan = planning.plan(found) if found else planning.Plan()
         spared = to_spare(plan, **self.query(SpareQuery))
         rows = [{**vars(checkpoint), "reason": reason} for checkpoint, reason in spared]
-        return Response(SpareListShape({"spare": rows}).data)
+        return Response(SpareListSerializer({"spare": rows}).data)
 
 
 class ReleaseSuspects(RegistryView):
@@ -171,10 +170,10 @@ class ReleaseSuspects(RegistryView):
 
 
 class Events(RegistryView):
-    @extend_schema(responses=RunEventShape(many=True))
+    @extend_schema(responses=RunEventSerializer(many=True))
     def get(self, request: Request, run: str) -> Response:
         """Overrides, pins, accepted findings, policy changes and deletions, newest first."""
-        return self.page(self.run_named(run).events.all(), RunEventShape)
+        return self.page(self.run_named(run).events.all(), RunEventSerializer)
 
 
 class OneAcceptance(RegistryView):
@@ -184,15 +183,3 @@ class OneAcceptance(RegistryView):
         accepted = get_object_or_404(self.run_named(run).accepted_findings, id=id)
         withdraw_acceptance(accepted, actor=self.actor)
         return Response(status=204)
-
-
-urlpatterns = [
-    path("runs/", Runs.as_view()),
-    path("runs/<str:run>/", OneRun.as_view()),
-    path("runs/<str:run>/policy/", Policy.as_view()),
-    path("runs/<str:run>/retention/", Retention.as_view()),
-    path("runs/<str:run>/retention/release-suspects/", ReleaseSuspects.as_view()),
-    path("runs/<str:run>/retention/spare/", Spare.as_view()),
-    path("runs/<str:run>/events/", Events.as_view()),
-    path("runs/<str:run>/accepted-findings/<int:id>/", OneAcceptance.as_view()),
-]

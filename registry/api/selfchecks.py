@@ -1,6 +1,5 @@
 """Reports of `trainkeep selfcheck`."""
 
-from django.urls import path
 from drf_spectacular.utils import extend_schema
 from rest_framework import serializers
 from rest_framework.request import Request
@@ -45,7 +44,7 @@ class DeviceVerdict(serializers.Serializer):
     summary = serializers.CharField()
 
 
-class SelfCheckShape(serializers.Serializer):
+class SelfCheckSerializer(serializers.Serializer):
     id = serializers.UUIDField()
     node = serializers.CharField(source="entry.node.name")
     passed = serializers.SerializerMethodField()
@@ -60,11 +59,10 @@ class SelfCheckShape(serializers.Serializer):
 class SelfChecks(ApiView):
     write_role = "trainer"
 
-    @extend_schema(request=NewSelfCheck, responses={200: SelfCheckShape, 201: SelfCheckShape})
+    @extend_schema(
+        request=NewSelfCheck, responses={200: SelfCheckSerializer, 201: SelfCheckSerializer}
+    )
     def post(self, request: Request, node: str) -> Response:
         """Compare a node's digests with those of like devices. Null is "too few to compare"."""
         check, new = record_selfcheck(node, actor=self.actor, **self.body(NewSelfCheck))
-        return Response(SelfCheckShape(check).data, 201 if new else 200)
-
-
-urlpatterns = [path("nodes/<str:node>/selfchecks/", SelfChecks.as_view())]
+        return Response(SelfCheckSerializer(check).data, 201 if new else 200)

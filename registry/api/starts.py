@@ -1,6 +1,5 @@
 """What a job asks before it starts."""
 
-from django.urls import path
 from drf_spectacular.utils import extend_schema
 from rest_framework import serializers
 from rest_framework.request import Request
@@ -28,25 +27,22 @@ class StartCheck(Body):
     )
 
 
-class StartRefusalShape(serializers.Serializer):
+class StartRefusalSerializer(serializers.Serializer):
     code = serializers.CharField()
     message = serializers.CharField()
 
 
-class StartVerdictShape(serializers.Serializer):
-    refusals = StartRefusalShape(many=True, help_text="Empty if the job may start.")
+class StartVerdictSerializer(serializers.Serializer):
+    refusals = StartRefusalSerializer(many=True, help_text="Empty if the job may start.")
 
 
 class CheckStart(RegistryView):
     write_role = "trainer"
 
-    @extend_schema(request=StartCheck, responses=StartVerdictShape)
+    @extend_schema(request=StartCheck, responses=StartVerdictSerializer)
     def post(self, request: Request, run: str) -> Response:
         """Why the job should not start, if there is a reason. Each is recorded, and pages."""
         self.require_run(check_name(run, "run"))
         given = self.body(StartCheck)
         refusals = starts.check_start(run, actor=self.actor, **given)
-        return Response(StartVerdictShape({"refusals": refusals}).data)
-
-
-urlpatterns = [path("runs/<str:run>/start-check/", CheckStart.as_view())]
+        return Response(StartVerdictSerializer({"refusals": refusals}).data)

@@ -2,7 +2,6 @@
 
 import uuid
 
-from django.urls import path
 from drf_spectacular.utils import extend_schema
 from rest_framework import serializers
 from rest_framework.request import Request
@@ -25,7 +24,7 @@ class NewRotation(NewSwap):
     node = Name(help_text="The node in service that becomes a spare.")
 
 
-class SwapShape(serializers.Serializer):
+class SwapSerializer(serializers.Serializer):
     id = serializers.UUIDField()
     incident = serializers.UUIDField(source="incident_id", allow_null=True)
     node = serializers.CharField(source="node.name")
@@ -37,29 +36,23 @@ class SwapShape(serializers.Serializer):
 class Swaps(IncidentView):
     ordering = ("-at", "-id")
 
-    @extend_schema(responses=SwapShape(many=True))
+    @extend_schema(responses=SwapSerializer(many=True))
     def get(self, request: Request, id: uuid.UUID) -> Response:
         """The spares that were swapped in for this incident."""
-        return self.page(self.incident(id).swaps.select_related("node", "spare"), SwapShape)
+        return self.page(self.incident(id).swaps.select_related("node", "spare"), SwapSerializer)
 
-    @extend_schema(request=NewSwap, responses={200: SwapShape, 201: SwapShape})
+    @extend_schema(request=NewSwap, responses={200: SwapSerializer, 201: SwapSerializer})
     def post(self, request: Request, id: uuid.UUID) -> Response:
         """Send a node of the incident to repair, and put a ready spare in service."""
         swap, new = swaps.swap_in_spare(self.incident(id), actor=self.actor, **self.body(NewSwap))
-        return Response(SwapShape(swap).data, status=201 if new else 200)
+        return Response(SwapSerializer(swap).data, status=201 if new else 200)
 
 
 class Rotations(ApiView):
-    @extend_schema(request=NewRotation, responses={200: SwapShape, 201: SwapShape})
+    @extend_schema(request=NewRotation, responses={200: SwapSerializer, 201: SwapSerializer})
     def post(self, request: Request, fleet: str) -> Response:
         """Put a spare in service, and reserve a working node in its place."""
         swap, new = swaps.rotate_spare(
             fleet_named(fleet), actor=self.actor, **self.body(NewRotation)
         )
-        return Response(SwapShape(swap).data, status=201 if new else 200)
-
-
-urlpatterns = [
-    path("incidents/<uuid:id>/swaps/", Swaps.as_view()),
-    path("fleets/<str:fleet>/spares/rotations/", Rotations.as_view()),
-]
+        return Response(SwapSerializer(swap).data, status=201 if new else 200)

@@ -3,7 +3,6 @@
 from typing import Any
 
 from django.http import Http404
-from django.urls import path
 from drf_spectacular.utils import extend_schema, extend_schema_field
 from rest_framework import serializers
 from rest_framework.request import Request
@@ -103,7 +102,7 @@ class TelemetryFilter(Body):
     attempt = Id(required=False, help_text="By default, the newest that sent step times.")
 
 
-class RankTimesShape(serializers.Serializer):
+class RankTimesSerializer(serializers.Serializer):
     rank = serializers.IntegerField()
     node = serializers.CharField(allow_blank=True)
     compute_seconds = serializers.FloatField()
@@ -111,26 +110,26 @@ class RankTimesShape(serializers.Serializer):
     ratio = serializers.FloatField(help_text="Its compute time over the median rank's.")
 
 
-class StepPointShape(serializers.Serializer):
+class StepPointSerializer(serializers.Serializer):
     step = serializers.IntegerField()
     median_seconds = serializers.FloatField()
     slowest_seconds = serializers.FloatField()
     data_wait_seconds = serializers.FloatField()
 
 
-class StepTimesShape(serializers.Serializer):
+class StepTimesSerializer(serializers.Serializer):
     attempt = serializers.UUIDField(source="attempt_id")
     updated_at = serializers.DateTimeField()
     rank_count = serializers.IntegerField()
-    ranks = RankTimesShape(many=True, help_text="The slowest ranks, slowest first.")
-    series = StepPointShape(many=True)
+    ranks = RankTimesSerializer(many=True, help_text="The slowest ranks, slowest first.")
+    series = StepPointSerializer(many=True)
 
 
 class Telemetry(ApiView):
     write_role = "trainer"
     run_scoped = True
 
-    @extend_schema(parameters=[TelemetryFilter], responses=StepTimesShape)
+    @extend_schema(parameters=[TelemetryFilter], responses=StepTimesSerializer)
     def get(self, request: Request, run: str) -> Response:
         """The ranks' recent step times, and their course over the attempt."""
         self.require_run(run)
@@ -138,7 +137,7 @@ class Telemetry(ApiView):
         times = rows.defer("working").order_by("-attempt__started_at").first()
         if times is None:
             raise Http404(f"{run} has sent no step times.")
-        return Response(StepTimesShape(times).data)
+        return Response(StepTimesSerializer(times).data)
 
     @extend_schema(request=NewTelemetry, responses={200: TelemetryReceipt, 201: TelemetryReceipt})
     def post(self, request: Request, run: str) -> Response:
@@ -150,6 +149,3 @@ class Telemetry(ApiView):
             raise serializers.ValidationError({"attempt": f"{run} has no attempt with this id."})
         batch, new = receive_batch(attempt, **body)
         return Response({"id": batch.id}, status=201 if new else 200)
-
-
-urlpatterns = [path("runs/<str:run>/telemetry/", Telemetry.as_view())]

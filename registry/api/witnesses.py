@@ -4,7 +4,6 @@ import uuid
 from typing import Any
 
 from django.http import Http404
-from django.urls import path
 from drf_spectacular.utils import extend_schema, extend_schema_field
 from rest_framework import serializers
 from rest_framework.request import Request
@@ -55,7 +54,7 @@ class WitnessStep(WitnessStart):
     batch = serializers.CharField(max_length=64, allow_null=True)
 
 
-class WitnessShape(Body):
+class WitnessSerializer(Body):
     version = serializers.ChoiceField([FORMAT_VERSION])
     ranks = serializers.IntegerField(min_value=1, help_text="How many ranks it covers.")
     fingerprint = Document(max_bytes=4000)
@@ -73,7 +72,7 @@ class WitnessShape(Body):
 class CheckpointWitness(RegistryView):
     write_role = "trainer"
 
-    @extend_schema(responses=WitnessShape)
+    @extend_schema(responses=WitnessSerializer)
     def get(self, request: Request, id: uuid.UUID) -> Response:
         """What the run did in the steps after it saved this checkpoint."""
         witness = witness_of(self.checkpoint_with(id))
@@ -81,11 +80,8 @@ class CheckpointWitness(RegistryView):
             raise Http404("The checkpoint has no witness.")
         return Response(witness)
 
-    @extend_schema(request=WitnessShape, responses={204: None})
+    @extend_schema(request=WitnessSerializer, responses={204: None})
     def put(self, request: Request, id: uuid.UUID) -> Response:
         """Store the witness. The client library does this by itself."""
-        store_witness(self.checkpoint_with(id), self.body(WitnessShape))
+        store_witness(self.checkpoint_with(id), self.body(WitnessSerializer))
         return Response(status=204)
-
-
-urlpatterns = [path("checkpoints/<uuid:id>/witness/", CheckpointWitness.as_view())]

@@ -5,18 +5,15 @@ from datetime import datetime, timedelta
 from typing import Any
 
 from django.db.models import Q
-from django.dispatch import receiver
 
 from kb.incidents import dismiss_incident, report_fault, stamp_progress
 from kb.incidents.merging import fold_into
-from kb.incidents.nearby import NearbyAttempt, attempts_wanted
+from kb.incidents.nearby import NearbyAttempt
 from kb.incidents.reports import JOINED_SOURCES
 from kb.incidents.storing import apply_changes
 from kb.incidents.timeline import is_untouched
 from kb.models.incident import Incident, TimelineEntry
-from kb.signals import incident_changed
 from registry.models.attempt import Attempt
-from registry.signals import attempt_changed
 from trainkeep_site.core.names import SYSTEM_ACTOR
 
 Source = Incident.Source
@@ -26,7 +23,6 @@ _SLACK = timedelta(minutes=2)
 _NOT_STOPS = (*Incident.FOUND_BESIDE_THE_JOB, Source.IMPORT)
 
 
-@receiver(attempts_wanted)
 def find_attempts(
     run_id: int | None, attempt_id: uuid.UUID | None, nodes: list[str], at: datetime, **_: Any
 ) -> list[NearbyAttempt]:
@@ -48,10 +44,7 @@ def find_attempts(
     ]
 
 
-@receiver(attempt_changed)
-def follow_attempt(attempt: Attempt, created: bool, **_: Any) -> None:
-    if attempt.implicit:
-        return
+def follow_attempt(attempt: Attempt, *, created: bool) -> None:
     if (attempt.ended_at or not created) and (placeholder := _placeholder([attempt.id])):
         _correct_placeholder(placeholder, attempt)
     elif attempt.reason in Attempt.FAILURES:
@@ -66,9 +59,8 @@ def follow_attempt(attempt: Attempt, created: bool, **_: Any) -> None:
         _stamp_restart(incident)
 
 
-@receiver(incident_changed)
-def follow_new_incident(incident: Incident, created: bool, **_: Any) -> None:
-    if not created or incident.run is None or incident.source in _NOT_STOPS:
+def follow_new_incident(incident: Incident) -> None:
+    if incident.run is None or incident.source in _NOT_STOPS:
         return
     if incident.source in JOINED_SOURCES:
         # A report from the spool can arrive after the job is back.
@@ -100,7 +92,7 @@ def _file_failure(attempt: Attempt) -> None:
 def _failure_of(attempt: Attempt, ended_at: datetime) -> dict[str, Any]:
     lost = attempt.reason == Attempt.Reason.LOST
     return {
-        "title": f"{attempt.run.name} {'stopped without a word' if lost else 'failed'}",
+        "title": f"{attempt.run.name} {'stopped without reporting an exit' if lost else 'failed'}",
         "occurred_at": min(attempt.last_seen_at or ended_at, ended_at) if lost else ended_at,
         "detected_at": ended_at,
     }

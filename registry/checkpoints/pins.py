@@ -2,10 +2,9 @@
 
 from django.db import transaction
 
-from kb.models.run import Run
+from registry import follow_ups
 from registry.models.checkpoint import Checkpoint, DrillState, Hold
 from registry.models.policy import RunEvent
-from registry.signals import safety_changed
 from trainkeep_site.core.locks import lock_history
 
 
@@ -33,7 +32,7 @@ def set_drill_state(checkpoint: Checkpoint, state: str) -> None:
     row.update(drill=state)
     checkpoint.drill = state
     if previous != state and DrillState.FAILED in (previous, state):
-        safety_changed.send(Run, run=checkpoint.run)
+        follow_ups.safety_changed(checkpoint.run)
 
 
 @transaction.atomic

@@ -4,10 +4,11 @@ from typing import Any
 
 from django.utils import timezone
 
-from kb.models.run import Run
+from registry import follow_ups, notifications
 from registry.checkpoints.compaction import compact_soon
 from registry.models.checkpoint import Checkpoint, Copy, Status
-from registry.signals import checkpoint_status_changed, copy_failed, safety_changed
+from registry.models.drill import Witness
+from registry.reliability.changes import note_change
 
 _BEST_FIRST = list(Status)
 
@@ -44,7 +45,7 @@ def set_copy_status(
     copy.save(update_fields=changed)
     settle(checkpoint)
     if status != previous and status in (Status.CORRUPT, Status.MISSING):
-        copy_failed.send(Copy, copy=copy)
+        notifications.tell_of_bad_copy(copy)
 
 
 def settle(checkpoint: Checkpoint) -> None:
@@ -66,8 +67,17 @@ def settle(checkpoint: Checkpoint) -> None:
         changed += ["compacted", "uncounted_since"]
     checkpoint.save(update_fields=changed)
     if checkpoint.status != previous:
-        checkpoint_status_changed.send(Checkpoint, checkpoint=checkpoint, previous=previous)
-        if checkpoint.status == Status.DELETED:
-            compact_soon()
-        if previous == Status.VERIFIED:
-            safety_changed.send(Run, run=checkpoint.run)
+        _follow_status(checkpoint, previous)
+
+
+def _follow_status(checkpoint: Checkpoint, previous: str) -> None:
+    if previous == Status.VERIFIED:
+        follow_ups.safety_changed(checkpoint.run)
+    else:
+        follow_ups.refresh_resume_soon(checkpoint.run_id)
+        # Too frequent to refresh the metrics for each: the schedule sees it within a minute.
+        note_change(checkpoint.run.fleet_id, checkpoint.run_id, outages=False)
+    if checkpoint.status == Status.DELETED:
+        # A witness can be hundreds of kilobytes, and is no use without its checkpoint.
+        Witness.objects.filter(checkpoint=checkpoint).delete()
+        compact_soon()

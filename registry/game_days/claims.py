@@ -9,7 +9,7 @@ from django.utils import timezone
 from kb.incidents import add_note
 from kb.models.incident import Incident, IncidentNode
 from registry.models.game_day import GameDay, Scenario
-from registry.reliability.changes import note_bulk_change, request_refresh
+from registry.reliability.changes import note_bulk_change
 from registry.reliability.outages import is_standing
 from trainkeep_site.core.names import SYSTEM_ACTOR
 
@@ -40,15 +40,16 @@ def claim(scenario: Scenario) -> set[object]:
     for incident in new:
         Incident.objects.filter(id=incident.id).update(game_day=True)
         text = (
-            f"Part of the game day “{scenario.game_day}” ({scenario}), so left out of the figures."
+            f"Part of the game day “{scenario.game_day}” ({scenario}), so left out of the metrics."
         )
         add_note(incident, text, actor=SYSTEM_ACTOR)
         note_bulk_change(incident.fleet_id)
-        request_refresh(incident.fleet_id)
     return {incident.id for incident in new}
 
 
 def claim_if_caused(incident: Incident) -> None:
+    if incident.game_day:
+        return
     under_way = Scenario.objects.filter(status=GameDay.Status.RUNNING, injected_at__isnull=False)
     for scenario in under_way.select_related("game_day__run"):
         # The caller may save this instance again.

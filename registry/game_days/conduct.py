@@ -38,7 +38,7 @@ def plan_game_day(
 ) -> tuple[GameDay, bool]:
     """Plan one against a run, by default with every scenario.
 
-    A `throwaway` run is a new one, started only to be broken: all of it stays out of the figures.
+    A `throwaway` run is a new one, started only to be broken: all of it stays out of the metrics.
     """
     kinds = list(dict.fromkeys(scenarios or Scenario.Kind.values))
     if set(kinds) - set(Scenario.Kind.values):

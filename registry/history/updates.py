@@ -14,16 +14,16 @@ from kb.fleet import node_state
 from kb.models.fleet import Node
 from kb.models.incident import Incident
 from kb.models.run import Run
-from kb.signals import history_changed
-from registry import taint
+from registry import follow_ups, taint
+from registry.attempts import failures
 from registry.history import facts
 from registry.history.arrangement import arrange
 from registry.models.attempt import Attempt
 from registry.models.checkpoint import Checkpoint
 from registry.models.taint import Exposure, PendingDerivation
-from registry.resume.state import refresh_soon
+from registry.reliability import changes
 from registry.rules.facts import CLOCK_TOLERANCE, SILENCE_LIMIT
-from registry.signals import attempt_changed
+from registry.telemetry import heartbeats, slowdown_incidents
 from trainkeep_site.core.locks import lock_history
 from trainkeep_site.core.names import SYSTEM_ACTOR
 
@@ -52,7 +52,7 @@ def attempt_recorded(attempt: Attempt, *, created: bool) -> None:
     else:
         changed = []
     _follow(attempt, changed)
-    attempt_changed.send(Attempt, attempt=attempt, created=created)
+    _after_attempt(attempt, created=created)
 
 
 def attempt_for(run: Run, saved_at: datetime) -> Attempt | None:
@@ -143,8 +143,8 @@ def finish_upgrade() -> None:
         for run in Run.objects.filter(attempts__isnull=False).distinct().select_related("fleet"):
             if changed := arrange(run.pk):
                 _announce(changed)
-                history_changed.send(Run, fleet=run.fleet)
-            refresh_soon(run.pk)
+                changes.note_bulk_change(run.fleet_id)
+            follow_ups.refresh_resume_soon(run.pk)
         taint.derive_all(taint.standing_incidents())
         held = Node.objects.filter(state=Node.State.QUARANTINED).values_list("id", flat=True)
         node_state.settle_states(
@@ -162,13 +162,23 @@ def _follow(
     taint.derive_all(incidents)
     _announce([each for each in changed if each != attempt])
     if any(each.implicit or each == attempt for each in changed):
-        refresh_soon(attempt.run_id)
+        follow_ups.refresh_resume_soon(attempt.run_id)
 
 
 def _announce(changed: list[Attempt]) -> None:
     for attempt in changed:
         if not attempt.implicit:
-            attempt_changed.send(Attempt, attempt=attempt, created=False)
+            _after_attempt(attempt, created=False)
+
+
+def _after_attempt(attempt: Attempt, *, created: bool) -> None:
+    """An attempt's start and end open and close incidents, and count in the metrics."""
+    failures.follow_attempt(attempt, created=created)
+    heartbeats.follow_attempt(attempt)
+    slowdown_incidents.follow_attempt(attempt)
+    if attempt.parent_id:
+        follow_ups.refresh_resume_soon(attempt.run_id)
+    changes.note_run(attempt.run)
 
 
 def _is_newest(attempt: Attempt) -> bool:

@@ -30,11 +30,11 @@ from kb.incidents import PastIncident
 from kb.models.fleet import Fleet
 from kb.models.incident import Incident
 from kb.models.run import Run
-from kb.signals import history_changed
 from registry.history import updates
 from registry.importers.sacct_jobs import ENDINGS, Job, Skip, read_job
 from registry.importers.sacct_table import HOW_TO_EXPORT, read_rows
 from registry.models.attempt import Attempt, AttemptNode
+from registry.reliability.changes import note_bulk_change
 from trainkeep import hostlist
 from trainkeep_site.core.batches import batched
 from trainkeep_site.core.text import counted
@@ -63,7 +63,7 @@ def _store(jobs: list[Job], options: Options, outcome: Outcome, actor: str) -> O
     outcome.attempts.unchanged = len(pairs) - len(new)
     store_incidents(fleet, list(_incidents(pairs)), outcome, actor)
     if new:
-        history_changed.send(Incident, fleet=fleet)
+        note_bulk_change(fleet.pk)
     return outcome
 
 

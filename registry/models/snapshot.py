@@ -5,7 +5,7 @@ from kb.models.run import Run
 
 
 class FleetSnapshot(models.Model):
-    """One part of a fleet's figures, as a worker last computed it. It can always be recomputed."""
+    """One part of a fleet's metrics, as a worker last computed it. It can always be recomputed."""
 
     class Part(models.TextChoices):
         RELIABILITY = "reliability"
@@ -30,7 +30,7 @@ class FleetSnapshot(models.Model):
 
 
 class RunSnapshot(models.Model):
-    """A run's figures. The fleet's are the sum of its runs' tallies."""
+    """A run's metrics. The fleet's are the sum of its runs' tallies."""
 
     run = models.OneToOneField(Run, models.CASCADE, primary_key=True, related_name="snapshot")
     computed_at = models.DateTimeField()
@@ -40,7 +40,7 @@ class RunSnapshot(models.Model):
     # It reports its own checkpoints and is running, or stopped unfinished within the last week.
     under_way = models.BooleanField()
     ettr = models.FloatField(null=True)
-    figures = models.JSONField()
+    metrics = models.JSONField()
     interval = models.JSONField()
     tally = models.JSONField()
 

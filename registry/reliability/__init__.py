@@ -1,1 +1,1 @@
-"""Figures and advice, worked out from the records with `trainkeep.reliability`."""
+"""Reliability metrics and advice, worked out from the records with `trainkeep.reliability`."""

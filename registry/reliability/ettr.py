@@ -37,13 +37,13 @@ def fleet_ettr_between(
 
 
 def describe_run(run: Run, tally: Tally, now: float) -> schemas.RunEttr:
-    figures = _describe(run.fleet, tally, now)
+    metrics = _describe(run.fleet, tally, now)
     # A run's own ETTR is of wall time, however its size changed between attempts.
     seconds = _ledger(tally, "seconds")
-    figures["ettr"] = seconds.ettr
+    metrics["ettr"] = seconds.ettr
     if seconds.ettr is not None:
-        figures["meets_objective"] = seconds.ettr >= run.fleet.ettr_objective
-    return {"run": run.name, **figures}
+        metrics["meets_objective"] = seconds.ettr >= run.fleet.ettr_objective
+    return {"run": run.name, **metrics}
 
 
 def describe_fleet(fleet: Fleet, tallies: Mapping[str, Tally], now: float) -> schemas.FleetEttr:

@@ -34,15 +34,15 @@ def fleet_reliability(outages: Outages) -> schemas.Reliability:
     size, per_node = history.size.at(until), outages.fleet.gpus_per_node
     jobs = [_job(mtbf, nodes, per_node) for nodes in (*_JOB_NODES, size) if 0 < nodes < size]
     whole = _job(mtbf, size, per_node)
-    figures = _failures(started, mtbf.exposure, until)
+    metrics = _failures(started, mtbf.exposure, until)
     notes = units.thin_history_notes(mtbf, "node failure")
-    if unfinished := figures["repair_hours"]["unfinished"]:
+    if unfinished := metrics["repair_hours"]["unfinished"]:
         notes.append(f"Repair times leave out the outages that are still open: {unfinished:,}.")
     # Rankings go back no further than a backtest does, whatever year a slip of the hand gave.
     ranked_since = max(since, until - MAX_BACKTEST_DAYS * DAY)
     return {
         "fleet": outages.fleet.name,
-        **figures,
+        **metrics,
         **outages.dated(notes),
         "nodes": size,
         "gpus_per_node": per_node,

@@ -18,7 +18,7 @@ from trainkeep.reliability import Fault, FleetHistory
 
 @dataclass(frozen=True)
 class Outages:
-    """A fleet's history, and the window of it that figures are wanted for."""
+    """A fleet's history, and the window of it that metrics are wanted for."""
 
     fleet: Fleet
     history: FleetHistory
@@ -38,7 +38,7 @@ class Outages:
 
 
 def is_standing(prefix: str = "") -> Q:
-    """Matches the incidents, reached through `prefix`, that are part of the figures at all."""
+    """Matches the incidents, reached through `prefix`, that are part of the metrics at all."""
     # A guard that is not armed only reports, and the job goes on. Corruption is real anyway.
     unarmed = Q(**{f"{prefix}details__has_key": "armed", f"{prefix}details__armed": False})
     corrupting = Q(**{f"{prefix}cause": "sdc"})

@@ -1,4 +1,4 @@
-"""The figures of all of a fleet's runs, computing only those that can have changed."""
+"""The metrics of all of a fleet's runs, computing only those that can have changed."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -22,7 +22,7 @@ FORMAT = 1
 
 
 @dataclass(frozen=True)
-class RunFigures:
+class RunMetrics:
     """The fleet's ETTR, and the unsaved snapshots of the runs that had to be computed for it."""
 
     ettr: schemas.FleetEttr
@@ -39,7 +39,7 @@ def compute_run(records: RunRecords, node_mtbf: float | None, basis: str = "") -
     now = moment.timestamp()
     timeline = records.timeline(now)
     tally = tally_run(records, timeline, *units.window(None, None), now)
-    figures = ettr.describe_run(records.run, tally, now)
+    metrics = ettr.describe_run(records.run, tally, now)
     last = records.attempts[-1] if records.attempts else None
     finished = records.from_scheduler or (last and last.reason == Attempt.Reason.COMPLETED)
     saved = (tier[-1].at for tier in records.saves.values())
@@ -50,14 +50,14 @@ def compute_run(records: RunRecords, node_mtbf: float | None, basis: str = "") -
         basis=basis,
         settled=active < now - max(SLIDING_DAYS) * DAY,
         under_way=not finished and active > now - 7 * DAY,
-        ettr=figures["ettr"],
-        figures=figures,
+        ettr=metrics["ettr"],
+        metrics=metrics,
         interval=interval_advice(records, timeline, node_mtbf, now),
         tally=tally,
     )
 
 
-def compute_runs(fleet: Fleet, node_mtbf: float | None) -> RunFigures:
+def compute_runs(fleet: Fleet, node_mtbf: float | None) -> RunMetrics:
     """Runs that ended long ago and have not changed since are taken from their snapshots."""
     now, settings = timezone.now().timestamp(), settings_of(fleet)
     changed = set(Change.objects.filter(fleet_id=fleet.pk).values_list("run_id", "outages"))
@@ -79,4 +79,4 @@ def compute_runs(fleet: Fleet, node_mtbf: float | None) -> RunFigures:
     ]
     tallies.update((snapshot.pk, snapshot.tally) for snapshot in snapshots)
     counted = {run.name: tallies[run.pk] for run in runs if not run.game_day}
-    return RunFigures(ettr.describe_fleet(fleet, counted, now), snapshots)
+    return RunMetrics(ettr.describe_fleet(fleet, counted, now), snapshots)

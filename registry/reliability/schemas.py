@@ -1,4 +1,4 @@
-"""The figures as they are stored and served. The API's schema is made from these.
+"""The metrics as they are stored and served. The API's schema is made from these.
 
 Times are ISO 8601. None means that the history cannot say, and `notes` then gives the reason.
 An interval is [low, high]; with no failure it is [the one-sided 95% bound, None].

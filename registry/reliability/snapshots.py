@@ -1,6 +1,6 @@
-"""Stored figures: when they can be trusted, and how they are brought up to date.
+"""Stored metrics: when they can be trusted, and how they are brought up to date.
 
-Pages show `stored` figures with their age. The `current_` functions include every committed
+Pages show `stored` metrics with their age. The `current_` functions include every committed
 write: they return the snapshot when it does, and otherwise compute on the spot.
 """
 
@@ -29,7 +29,7 @@ from trainkeep_site.core.idempotency import request_digest
 
 REFRESH_EVERY = timedelta(minutes=5)
 Part = FleetSnapshot.Part
-Figures = TypeVar("Figures")
+Metrics = TypeVar("Metrics")
 
 
 def stored(fleet: Fleet, *parts: str) -> dict[str, FleetSnapshot]:
@@ -82,7 +82,7 @@ def _current_run(run: Run) -> RunSnapshot:
     return compute_run(read_run(run), trusted_node_mtbf(current_reliability(run.fleet)))
 
 
-def _current(fleet: Fleet, part: str, compute: Callable[[], Figures]) -> Figures:
+def _current(fleet: Fleet, part: str, compute: Callable[[], Metrics]) -> Metrics:
     changes = Change.objects.filter(fleet_id=fleet.pk)
     if part != Part.ETTR:
         changes = changes.filter(outages=True)
@@ -97,7 +97,7 @@ def _current(fleet: Fleet, part: str, compute: Callable[[], Figures]) -> Figures
         or (part == Part.ETTR and _unannounced_saves(fleet, snapshot.computed_at))
     ):
         return compute()
-    return cast(Figures, snapshot.data)
+    return cast(Metrics, snapshot.data)
 
 
 def _basis(fleet: Fleet) -> str:
@@ -120,14 +120,14 @@ def _unannounced_saves(fleet: Fleet, since: datetime) -> bool:
 
 
 def refresh(fleet: Fleet) -> None:
-    """Compute and store a fleet's figures here and now, as a worker would."""
-    figures = Refresh(fleet)
+    """Compute and store a fleet's metrics here and now, as a worker would."""
+    metrics = Refresh(fleet)
     with transaction.atomic():
-        figures.store()
+        metrics.store()
 
 
 class Refresh:
-    """All of a fleet's figures, computed outside any transaction and then stored in one."""
+    """All of a fleet's metrics, computed outside any transaction and then stored in one."""
 
     def __init__(self, fleet: Fleet) -> None:
         began, self._at = time.monotonic(), timezone.now()

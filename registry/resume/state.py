@@ -3,15 +3,9 @@
 from django.db import transaction
 
 from kb.models.run import Run
+from registry import notifications
 from registry.models.resume import ResumeState
 from registry.resume import resume_point
-from registry.signals import resume_outcome_changed, taint_waiting
-from trainkeep_site.core import jobs
-
-
-def refresh_soon(run_id: int) -> None:
-    """Have a worker refresh it. A burst of changes costs one refresh."""
-    jobs.enqueue("refresh_resume_state", key=str(run_id))
 
 
 @transaction.atomic
@@ -25,6 +19,6 @@ def refresh_state(run_id: int) -> None:
         state.outcome, state.checkpoint = answer.outcome, answer.checkpoint
         state.save()
     if previous != answer.outcome:
-        resume_outcome_changed.send(Run, run=run, outcome=answer.outcome, previous=previous)
+        notifications.tell_of_unsafe_run(run, answer.outcome)
     for incident in answer.awaiting_confirmation.incidents if answer.awaiting_confirmation else ():
-        taint_waiting.send(Run, incident=incident, scope=incident.taint_scope)
+        notifications.tell_of_waiting_taint(incident, incident.taint_scope)

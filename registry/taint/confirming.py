@@ -5,9 +5,9 @@ from django.db import transaction
 from kb.incidents import confirm_incident
 from kb.models.incident import Incident
 from kb.models.run import Run
+from registry import follow_ups
 from registry.models.policy import RunEvent
 from registry.models.taint import TaintScope
-from registry.signals import safety_changed
 from registry.taint.deriving import derive
 from trainkeep_site.core.errors import Conflict
 from trainkeep_site.core.locks import lock_history
@@ -30,7 +30,7 @@ def confirm(incident: Incident, *, actor: str) -> TaintScope:
         text = f"Confirmed the taint of “{incident.title}”: {scope.gpu_hours:,.1f} GPU-hours."
         for run in Run.objects.in_bulk(scope.runs, field_name="name").values():
             RunEvent.objects.create(run=run, actor=actor, kind="taint_confirmed", text=text)
-            safety_changed.send(Run, run=run)
+            follow_ups.safety_changed(run)
     return scope
 
 

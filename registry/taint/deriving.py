@@ -8,12 +8,12 @@ from django.db.models import Max, Sum
 
 from kb.models.fleet import NodeCheck
 from kb.models.incident import Incident, TimelineEntry
+from registry import notifications
 from registry.history import facts
 from registry.models.attempt import Attempt
 from registry.models.checkpoint import Checkpoint
 from registry.models.taint import Exposure, TaintScope
 from registry.rules.taint import Reach, reach_of
-from registry.signals import taint_waiting
 from registry.taint.finding import standing_incidents
 from registry.taint.storing import replace_taint, store_taint
 from trainkeep.causes import TAINTING_CAUSES
@@ -127,4 +127,4 @@ def _save(scope: TaintScope) -> None:
         scope.approval = Approval.WAITING if waits else Approval.NOT_NEEDED
     scope.save()
     if scope.approval == Approval.WAITING and not was_waiting:
-        taint_waiting.send(TaintScope, incident=scope.incident, scope=scope)
+        notifications.tell_of_waiting_taint(scope.incident, scope)

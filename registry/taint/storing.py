@@ -8,9 +8,9 @@ from django.db.models import Exists, OuterRef
 from kb.incidents import add_note
 from kb.models.incident import Incident
 from kb.models.run import Run
+from registry import follow_ups
 from registry.models.checkpoint import Checkpoint
 from registry.models.taint import Taint
-from registry.signals import safety_changed
 from trainkeep_site.core import authority
 from trainkeep_site.core.batches import batched
 from trainkeep_site.core.names import SYSTEM_ACTOR
@@ -48,4 +48,4 @@ def store_taint(incident: Incident, *, added: set[uuid.UUID], lifted: set[uuid.U
     runs = Run.objects.in_bulk(run_ids).values()
     caller.require_runs((run.name for run in runs), "change the taint of another run")
     for run in runs:
-        safety_changed.send(Run, run=run)
+        follow_ups.safety_changed(run)

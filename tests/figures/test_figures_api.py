@@ -23,19 +23,19 @@ def worked_example(history, run="llm", **attempt):
 
 def test_worked_example_through_the_api(history):
     worked_example(history)
-    figures = history.get("runs/llm/ettr")
-    assert figures["ettr"] == approx(19.5 / 22)
-    assert (figures["productive_seconds"], figures["planned_seconds"]) == (19.5 * HOUR, 2 * HOUR)
+    metrics = history.get("runs/llm/ettr")
+    assert metrics["ettr"] == approx(19.5 / 22)
+    assert (metrics["productive_seconds"], metrics["planned_seconds"]) == (19.5 * HOUR, 2 * HOUR)
     lost = {
-        bucket: seconds / HOUR for bucket, seconds in figures["lost_seconds"].items() if seconds
+        bucket: seconds / HOUR for bucket, seconds in metrics["lost_seconds"].items() if seconds
     }
     assert lost == {"queue": 1, "lost_work": 1, "restart": 0.5}
-    assert (figures["interruptions"], figures["job_mtbf_hours"]) == (1, 20.5)
-    assert figures["error_budget_left_gpu_hours"] == approx((1.1 - 2.5) * 16)
+    assert (metrics["interruptions"], metrics["job_mtbf_hours"]) == (1, 20.5)
+    assert metrics["error_budget_left_gpu_hours"] == approx((1.1 - 2.5) * 16)
     windows = [(8, 12), (10, 11), (12, 24), (20, 22)]
     ettrs = [history.get("runs/llm/ettr", since=a, until=b)["ettr"] for a, b in windows]
     assert ettrs == [0.625, 0, 1, None]
-    assert [each["ettr"] for each in figures["sliding"]] == approx([None, 19.5 / 22, 19.5 / 22])
+    assert [each["ettr"] for each in metrics["sliding"]] == approx([None, 19.5 / 22, 19.5 / 22])
 
 
 def test_losses_are_priced_and_blamed_on_cause_and_node(history):
@@ -43,16 +43,16 @@ def test_losses_are_priced_and_blamed_on_cause_and_node(history):
     history.fleet.save()
     worked_example(history)
     history.incident(10.75, detected_at=11, localized_at=11.25, run="llm", nodes=["n0", "n1"])
-    figures = history.get("runs/llm/ettr")
-    assert figures["ettr"] == approx(19.5 / 22)
-    assert figures["lost_seconds"]["detection"] == figures["lost_seconds"]["localization"] == 900
-    by_cause = [(row["name"], row["gpu_hours"], row["cost"]) for row in figures["by_cause"]]
+    metrics = history.get("runs/llm/ettr")
+    assert metrics["ettr"] == approx(19.5 / 22)
+    assert metrics["lost_seconds"]["detection"] == metrics["lost_seconds"]["localization"] == 900
+    by_cause = [(row["name"], row["gpu_hours"], row["cost"]) for row in metrics["by_cause"]]
     assert by_cause == [("gpu", 24, 48), ("queue", 16, 32)]
-    assert [(row["name"], row["gpu_hours"]) for row in figures["by_node"]] == [
+    assert [(row["name"], row["gpu_hours"]) for row in metrics["by_node"]] == [
         ("n0", 12),
         ("n1", 12),
     ]
-    assert (figures["interruptions"], figures["mean_recovery_seconds"]) == (1, 0.75 * HOUR)
+    assert (metrics["interruptions"], metrics["mean_recovery_seconds"]) == (1, 0.75 * HOUR)
 
 
 def test_fleet_ettr_is_weighted_by_gpus_and_leaves_game_days_out(history):
@@ -60,11 +60,11 @@ def test_fleet_ettr_is_weighted_by_gpus_and_leaves_game_days_out(history):
     history.attempt("small", 0, 10, "completed", gpus=10)
     history.attempt("exercise", 0, 10, "failed", gpus=1000)
     history.fleet.runs.filter(name="exercise").update(game_day=True)
-    figures = history.get("fleets/pod/ettr")
-    assert figures["ettr"] == approx((1950 + 100) / (2200 + 100))
-    assert (figures["runs"], figures["by_run"][0]["name"]) == (2, "llm")
+    metrics = history.get("fleets/pod/ettr")
+    assert metrics["ettr"] == approx((1950 + 100) / (2200 + 100))
+    assert (metrics["runs"], metrics["by_run"][0]["name"]) == (2, "llm")
     assert history.get("fleets/pod/ettr", since=8, until=12)["ettr"] == approx(270 / 420)
-    assert sum(day["interruptions"] for day in figures["daily"]) == 1
+    assert sum(day["interruptions"] for day in metrics["daily"]) == 1
 
 
 def test_a_slow_node_and_a_data_stall_cost_their_share(history):
@@ -72,9 +72,9 @@ def test_a_slow_node_and_a_data_stall_cost_their_share(history):
     for cause, share, start in (("fail_slow", 0.25, 1), ("dataloader", 0.5, 6)):
         details = {"lost_share": share}
         history.incident(start, recovered_at=start + 2, run="llm", cause=cause, details=details)
-    figures = history.get("runs/llm/ettr")
-    assert (figures["ettr"], figures["interruptions"]) == (0.85, 0)
-    assert figures["lost_seconds"]["data_stall"] == HOUR
+    metrics = history.get("runs/llm/ettr")
+    assert (metrics["ettr"], metrics["interruptions"]) == (0.85, 0)
+    assert metrics["lost_seconds"]["data_stall"] == HOUR
 
 
 @pytest.mark.parametrize(
@@ -92,13 +92,13 @@ def test_what_is_not_a_failure(history, change):
     history.attempt("llm", 0, 10, "completed")
     incident = history.incident(2, recovered_at=3, run="llm", nodes=["n0"])
 
-    def figures():
+    def metrics():
         run = history.get("runs/llm/ettr")
         return history.get("fleets/pod/reliability")["failures"], run["interruptions"], run["ettr"]
 
-    assert figures() == (1, 1, 0.9)
+    assert metrics() == (1, 1, 0.9)
     Incident.objects.filter(id=incident).update(**change)
-    assert figures() == (0, 0, 1)
+    assert metrics() == (0, 0, 1)
 
 
 def test_node_mtbf_by_cause_and_by_node(history):
@@ -107,33 +107,33 @@ def test_node_mtbf_by_cause_and_by_node(history):
     history.incident(40, recovered_at=42, nodes=["n1"], cause="network")
     history.incident(45, nodes=["n2"])
     history.fleet.sizes.create(since=history.at(25), nodes=200)
-    figures = history.get("fleets/pod/reliability", until=50)
+    metrics = history.get("fleets/pod/reliability", until=50)
     exposure = 25 * 100 + 25 * 200 - 20 - 2 - 5
-    assert figures["failures"] == 3
-    assert figures["node_mtbf_days"] == approx(exposure / 3 / 24)
-    assert figures["job_mtbf_hours"] == approx(exposure / 3 / 200)
-    assert figures["repair_hours"] == approx(
+    assert metrics["failures"] == 3
+    assert metrics["node_mtbf_days"] == approx(exposure / 3 / 24)
+    assert metrics["job_mtbf_hours"] == approx(exposure / 3 / 200)
+    assert metrics["repair_hours"] == approx(
         {"median": 11, "mean": 11, "p90": 18.2, "finished": 2, "unfinished": 1}
     )
-    causes = [(row["cause"], row["failures"]) for row in figures["by_cause"]]
+    causes = [(row["cause"], row["failures"]) for row in metrics["by_cause"]]
     assert causes == [("gpu", 2), ("network", 1)]
-    assert sum(period["failures"] for period in figures["over_time"]) == 3
-    assert [row["node"] for row in figures["offenders"]] == ["n0", "n2", "n1"]
+    assert sum(period["failures"] for period in metrics["over_time"]) == 3
+    assert [row["node"] for row in metrics["offenders"]] == ["n0", "n2", "n1"]
     node = history.get("nodes/n0/reliability")
     assert (node["faults"], node["node_mtbf_days"]) == (2, approx(80 / 24, rel=1e-3))
 
 
 def test_a_fault_of_unknown_length_is_no_repair_time(history):
     history.incident(10, recovered_at=10, nodes=["n0"], details={"repair_unknown": True})
-    figures = history.get("fleets/pod/reliability")
-    assert (figures["failures"], figures["repair_hours"]["median"]) == (1, None)
+    metrics = history.get("fleets/pod/reliability")
+    assert (metrics["failures"], metrics["repair_hours"]["median"]) == (1, None)
 
 
 def test_too_little_history_gives_a_bound_and_says_so(history):
-    figures = history.get("fleets/pod/reliability", until=24)
-    assert (figures["failures"], figures["node_mtbf_days"]) == (0, None)
-    assert figures["node_mtbf_ci95_days"] == [approx(33.38, abs=0.01), None]
-    assert "lower bound" in figures["notes"][0]
+    metrics = history.get("fleets/pod/reliability", until=24)
+    assert (metrics["failures"], metrics["node_mtbf_days"]) == (0, None)
+    assert metrics["node_mtbf_ci95_days"] == [approx(33.38, abs=0.01), None]
+    assert "lower bound" in metrics["notes"][0]
     spares = history.get("fleets/pod/spares", until=24)
     assert (spares["binomial_p99"], spares["binomial_p99_bound"]) == (None, 7)
     assert (spares["recommended"], spares["backtest"]) == (1, [])
@@ -147,9 +147,9 @@ def test_too_little_history_gives_a_bound_and_says_so(history):
 def test_a_fleet_without_a_size_says_what_it_assumed(history):
     history.fleet.sizes.all().delete()
     history.incident(10, recovered_at=11, nodes=["n0"])
-    figures = history.get("fleets/pod/reliability")
-    assert (figures["size_known"], figures["nodes"], figures["failures"]) == (False, 8, 1)
-    assert "size is not set" in figures["notes"][0]
+    metrics = history.get("fleets/pod/reliability")
+    assert (metrics["size_known"], metrics["nodes"], metrics["failures"]) == (False, 8, 1)
+    assert "size is not set" in metrics["notes"][0]
 
 
 def test_windows_are_read_as_people_send_them(history, api):
@@ -167,7 +167,7 @@ def test_writes_are_debounced_into_one_refresh_that_the_api_then_serves(
     with django_capture_on_commit_callbacks(execute=True):
         worked_example(history)
         history.incident(30, recovered_at=31, nodes=["n5"])
-    assert Job.objects.filter(kind="figures", state="queued").count() == 1
+    assert Job.objects.filter(kind="refresh_metrics", state="queued").count() == 1
     run_jobs(delayed=True)
     stored = snapshots.stored(history.fleet, *FleetSnapshot.Part.values)
     assert set(stored) == set(FleetSnapshot.Part.values)
@@ -215,7 +215,7 @@ def test_the_schedule_renews_old_snapshots(history, run_jobs, django_capture_on_
     snapshots.refresh(history.fleet)
     old = timezone.now() - timedelta(minutes=6)
     FleetSnapshot.objects.update(computed_at=old)
-    Job.objects.create(kind="figures_due")
+    Job.objects.create(kind="metrics_due")
     with django_capture_on_commit_callbacks(execute=True):
         run_jobs()
     run_jobs()

@@ -11,13 +11,13 @@ def test_the_real_trace_through_the_api(server, shared):
     server.command(
         "import", "infinitehbd", trace, "--fleet=hbd", "--nodes=400", "--start=2024-03-30"
     )
-    figures = server.get("fleets/hbd/reliability/").json()
-    assert figures["failures"] == 582
-    assert figures["node_mtbf_days"] == approx(234.30, abs=0.005)
-    assert figures["node_mtbf_ci95_days"] == approx([216.01, 254.56], abs=0.005)
-    assert figures["repair_hours"]["median"] == approx(20.4, abs=0.05)
-    assert (figures["nodes_down"]["p99"], figures["nodes_down"]["max"]) == (31, 35)
-    assert figures["offender_lift"] == approx(5.38, abs=0.005)
+    metrics = server.get("fleets/hbd/reliability/").json()
+    assert metrics["failures"] == 582
+    assert metrics["node_mtbf_days"] == approx(234.30, abs=0.005)
+    assert metrics["node_mtbf_ci95_days"] == approx([216.01, 254.56], abs=0.005)
+    assert metrics["repair_hours"]["median"] == approx(20.4, abs=0.05)
+    assert (metrics["nodes_down"]["p99"], metrics["nodes_down"]["max"]) == (31, 35)
+    assert metrics["offender_lift"] == approx(5.38, abs=0.005)
 
     spares = server.get("fleets/hbd/spares/").json()
     (default,) = (policy for policy in spares["backtest"] if policy["default"])
@@ -33,7 +33,7 @@ def test_the_real_trace_through_the_api(server, shared):
         first, second = (server.get("fleets/hbd/reliability/").json() for _ in range(2))
         return first == second and first
 
-    assert server.wait_until(stored)["node_mtbf_days"] == figures["node_mtbf_days"]
+    assert server.wait_until(stored)["node_mtbf_days"] == metrics["node_mtbf_days"]
 
 
 @pytest.mark.timeout(900)

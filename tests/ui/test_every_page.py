@@ -197,7 +197,7 @@ def _add_more_of_everything(numbers):
         game_days.plan_game_day(name, actor="t")
         for spare in (
             *inventory.ensure_nodes([name], fleet),
-            history.nodes.get(name=definitions.NODES[490 + number]),
+            fleet.nodes.get(name=definitions.NODES[490 + number]),
         ):
             nodes.set_state(spare, "spare", actor="t")
         long_ago = timezone.now() - timedelta(days=1)
@@ -211,7 +211,7 @@ def _add_more_of_everything(numbers):
             )
         incidents.add_comment(open_one, name, actor="t")
         incidents.add_log(open_one, name, actor="t")
-        open_one.node_links.create(node=history.nodes.get(name=definitions.NODES[480 + number]))
+        open_one.node_links.create(node=fleet.nodes.get(name=definitions.NODES[480 + number]))
         drill = tainted.drills.create(run=large, kind="load", status="failed", standing=True)
         drill.runs.create(number=1, worker=name, device="cpu")
         tainted.copies.create(uri=f"synthetic://{name}", place=name, status="verified")

@@ -3,7 +3,6 @@
 import uuid
 
 from django.shortcuts import get_object_or_404
-from django.urls import path
 from drf_spectacular.utils import extend_schema
 from rest_framework import serializers
 from rest_framework.request import Request
@@ -139,13 +138,3 @@ class AuditLog(AdminView):
     def get(self, request: Request) -> Response:
         """Who changed what, and who was refused; newest first."""
         return self.page(AuditEntry.objects.filter(**self.query(AuditFilter)), AuditRecord)
-
-
-urlpatterns = [
-    path("me/", Me.as_view()),
-    path("tokens/", Tokens.as_view()),
-    path("tokens/<uuid:id>/", OneToken.as_view()),
-    path("users/", Users.as_view()),
-    path("users/<str:username>/", OneUser.as_view()),
-    path("audit-log/", AuditLog.as_view()),
-]

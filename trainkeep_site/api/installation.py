@@ -1,6 +1,5 @@
 """Whether the installation is active, and activating one that was restored or copied."""
 
-from django.urls import path
 from drf_spectacular.utils import extend_schema
 from rest_framework import serializers
 from rest_framework.request import Request
@@ -38,9 +37,3 @@ class Activate(ApiView):
     def post(self, request: Request) -> Response:
         """Activate a restored or copied installation. Work that was waiting is dropped."""
         return Response(ActivationSerializer(activate(actor=self.actor)).data)
-
-
-urlpatterns = [
-    path("installation/", InstallationState.as_view()),
-    path("installation/activate/", Activate.as_view()),
-]

@@ -3,7 +3,6 @@
 import functools
 from typing import Any
 
-from django.urls import path
 from drf_spectacular.generators import SchemaGenerator
 from drf_spectacular.utils import extend_schema
 from rest_framework.request import Request
@@ -23,6 +22,3 @@ class Schema(ApiView):
     @extend_schema(exclude=True)
     def get(self, request: Request) -> Response:
         return Response(openapi_schema())
-
-
-urlpatterns = [path("schema/", Schema.as_view(), name="api-schema")]

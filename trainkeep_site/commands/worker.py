@@ -1,4 +1,4 @@
-"""Run a worker alone: it verifies checkpoints, runs drills and computes figures."""
+"""Run a worker alone: it verifies checkpoints, runs drills and computes metrics."""
 
 import argparse
 import warnings

@@ -1,4 +1,4 @@
-"""Asks for the figures of each fleet that has changed, or whose snapshot is getting old."""
+"""Asks for the metrics of each fleet that has changed, or whose snapshot is getting old."""
 
 from datetime import timedelta
 

@@ -1,4 +1,4 @@
-"""Computes and stores one fleet's figures."""
+"""Computes and stores one fleet's metrics."""
 
 from datetime import timedelta
 
@@ -9,7 +9,7 @@ from registry.reliability.pool import notify_if_short
 from registry.reliability.snapshots import Refresh
 from trainkeep_site.core.jobs import Lease, Retry
 
-# However often a large fleet changes, its figures take at most a fifth of one worker's time.
+# However often a large fleet changes, its metrics take at most a fifth of one worker's time.
 _REST = 5
 
 
@@ -20,7 +20,7 @@ def run(lease: Lease) -> None:
     if last := fleet.snapshots.values_list("computed_at", "compute_seconds").first():
         wait = last[0] + timedelta(seconds=_REST * last[1]) - timezone.now()
         if wait > timedelta(seconds=5):
-            raise Retry("The figures were computed a moment ago.", wait)
+            raise Retry("The metrics were computed a moment ago.", wait)
     refresh = Refresh(fleet)
     with lease.commit():
         refresh.store()

@@ -1,4 +1,4 @@
-"""The three quantiles that the figures need, so that the client does without SciPy."""
+"""The three quantiles that the metrics need, so that the client does without SciPy."""
 
 import math
 from functools import lru_cache

@@ -39,7 +39,7 @@ def _scope(fleet: Fleet, snapshots: list[RunSnapshot], until: datetime) -> Scope
     runs = {
         each.run.pk: AuditedRun(
             each.run,
-            each.figures,
+            each.metrics,
             each.interval,
             slowdown_gpu_hours=each.tally.get("last_30_days", {}).get("slowdown", 0) / HOUR,
             recent_loss_by_node={

@@ -27,7 +27,7 @@ def findings(scope: Scope) -> Iterator[schemas.Finding]:
 
 def _ettr(scope: Scope, audited: AuditedRun) -> Iterator[schemas.Finding]:
     needed = 0.95 if audited.gpus >= HUGE else 0.9
-    ettr = audited.figures["sliding"][-1]["ettr"]
+    ettr = audited.metrics["sliding"][-1]["ettr"]
     if audited.gpus >= LARGE and ettr is not None and ettr < needed:
         # It has no gain of its own: that is the sum of the other findings'.
         yield scope.finding(
@@ -41,9 +41,9 @@ def _ettr(scope: Scope, audited: AuditedRun) -> Iterator[schemas.Finding]:
 
 
 def _usable(scope: Scope, audited: AuditedRun) -> Iterator[schemas.Finding]:
-    run, figures = audited.run, audited.figures
+    run, metrics = audited.run, audited.metrics
     # A run that has only just begun cannot have three yet.
-    if figures["checkpoints"] < MIN_KEPT and figures["wall_seconds"] < DAY:
+    if metrics["checkpoints"] < MIN_KEPT and metrics["wall_seconds"] < DAY:
         return
     usable = Checkpoint.SAFE | Q(status=Status.PENDING, tainted=False)
     found = list(run.checkpoints.filter(usable).values_list("id", "step")[:MIN_KEPT])
@@ -79,7 +79,7 @@ def _interval(scope: Scope, audited: AuditedRun) -> Iterator[schemas.Finding]:
     for tier in audited.interval["tiers"][:1]:
         saved, in_use = tier["gpu_hours_saved_a_day"], tier["in_use_seconds"]
         if saved and in_use is not None and saved >= _WORTHWHILE * audited.gpus * 24:
-            days = min(AUDITED.days, audited.figures["wall_seconds"] / DAY)
+            days = min(AUDITED.days, audited.metrics["wall_seconds"] / DAY)
             yield scope.finding(
                 "checkpoint_interval",
                 f"It saves every {spoken_duration(in_use)}, far from Daly's interval",
@@ -113,7 +113,7 @@ def _drill(scope: Scope, audited: AuditedRun) -> Iterator[schemas.Finding]:
     else:
         # Turning the schedule off does not make a drill unnecessary.
         old = (
-            audited.figures["checkpoints"] and audited.figures["wall_seconds"] > AUDITED.days * DAY
+            audited.metrics["checkpoints"] and audited.metrics["wall_seconds"] > AUDITED.days * DAY
         )
         overdue = bool(old) and (last is None or last < scope.since)
     if overdue:

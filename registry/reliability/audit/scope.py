@@ -30,7 +30,7 @@ def needs(gpus: int) -> list[str]:
 @dataclass(frozen=True)
 class AuditedRun:
     run: Run
-    figures: schemas.RunEttr
+    metrics: schemas.RunEttr
     interval: schemas.IntervalAdvice
     slowdown_gpu_hours: float
     recent_loss_by_node: dict[str, float]

@@ -75,21 +75,23 @@ class ApiView(GenericAPIView):
     def actor(self) -> str:
         return str(self.request.user.get_username())
 
-    def body(self, shape: type[serializers.Serializer], partial: bool = False) -> dict[str, Any]:
+    def body(
+        self, serializer: type[serializers.Serializer], partial: bool = False
+    ) -> dict[str, Any]:
         """The validated request body."""
         if self.request.data is None:
             raise serializers.ValidationError({"non_field_errors": ["Expected a JSON object."]})
-        return dict(_validator(shape, partial).run_validation(self.request.data))
+        return dict(_validator(serializer, partial).run_validation(self.request.data))
 
-    def query(self, shape: type[serializers.Serializer]) -> dict[str, Any]:
+    def query(self, serializer: type[serializers.Serializer]) -> dict[str, Any]:
         """The validated query string. A parameter that is absent is absent from the result."""
         given = self.request.query_params.dict()
         given.pop("cursor", None)
         given.pop("limit", None)
-        return dict(_validator(shape, False).run_validation(given))
+        return dict(_validator(serializer, False).run_validation(given))
 
-    def page(self, rows: QuerySet[Any], shape: type[serializers.Serializer]) -> Response:
-        return self.get_paginated_response(shape(self.paginate_queryset(rows), many=True).data)
+    def page(self, rows: QuerySet[Any], serializer: type[serializers.Serializer]) -> Response:
+        return self.get_paginated_response(serializer(self.paginate_queryset(rows), many=True).data)
 
     def require_run(self, name: str | None) -> None:
         allowed = getattr(self.request.user, "allowed_runs", None)
@@ -108,6 +110,6 @@ def _tell_of_masking(response: Any, fields: list[str]) -> None:
 
 
 @functools.cache
-def _validator(shape: type[serializers.Serializer], partial: bool) -> serializers.Serializer:
+def _validator(serializer: type[serializers.Serializer], partial: bool) -> serializers.Serializer:
     """Made once: building a serializer's fields takes longer than checking a body with them."""
-    return shape(partial=partial)
+    return serializer(partial=partial)

@@ -20,7 +20,7 @@ SEED = 11
 
 
 def create() -> Fleet:
-    """Store the history and its figures, unless they are there already."""
+    """Store the history and its metrics, unless they are there already."""
     with transaction.atomic():
         lock_history()
         if known := Fleet.objects.filter(name=SYNTHETIC_FLEET).first():

@@ -1,0 +1,50 @@
+"""The knowledge base's routes, under /api/v1/."""
+
+from django.urls import path
+
+from kb.api import (
+    alerts,
+    channels,
+    diagnosis,
+    fleets,
+    incidents,
+    memory,
+    nodes,
+    runbooks,
+    signatures,
+)
+
+urlpatterns = [
+    path("alerts/alertmanager/", alerts.Alertmanager.as_view()),
+    path("channels/", channels.Channels.as_view()),
+    path("channels/<uuid:id>/", channels.OneChannel.as_view()),
+    path("channels/<uuid:id>/test/", channels.TestMessage.as_view()),
+    path("channels/<uuid:id>/deliveries/", channels.Deliveries.as_view()),
+    path("diagnose/", diagnosis.Diagnose.as_view()),
+    path("fleets/", fleets.Fleets.as_view()),
+    path("fleets/<str:fleet>/", fleets.OneFleet.as_view()),
+    path("fleets/<str:fleet>/sizes/", fleets.Sizes.as_view()),
+    path("fleets/<str:fleet>/budgets/", fleets.Budgets.as_view()),
+    path("incidents/", incidents.Incidents.as_view()),
+    path("incidents/<uuid:id>/", incidents.OneIncident.as_view()),
+    path("incidents/<uuid:id>/confirm/", incidents.Confirm.as_view()),
+    path("incidents/<uuid:id>/dismiss/", incidents.Dismiss.as_view()),
+    path("incidents/<uuid:id>/restore/", incidents.Restore.as_view()),
+    path("incidents/<uuid:id>/merge/", incidents.MergeInto.as_view()),
+    path("incidents/<uuid:id>/clear/", incidents.Clear.as_view()),
+    path("incidents/<uuid:id>/timeline/", incidents.Timeline.as_view()),
+    path("incidents/<uuid:id>/comments/", incidents.Comments.as_view()),
+    path("incidents/<uuid:id>/similar/", memory.SimilarIncidents.as_view()),
+    path("incidents/<uuid:id>/postmortem/", memory.Postmortem.as_view()),
+    path("nodes/", nodes.Nodes.as_view()),
+    path("excluded-nodes/", nodes.Exclusions.as_view()),
+    path("nodes/<str:node>/", nodes.OneNode.as_view()),
+    path("nodes/<str:node>/history/", nodes.History.as_view()),
+    path("nodes/<str:node>/evidence-pack/", nodes.EvidencePack.as_view()),
+    path("runbooks/", runbooks.Runbooks.as_view()),
+    path("runbooks/<str:cause>/", runbooks.OneRunbook.as_view()),
+    path("runbooks/<str:cause>/revisions/", runbooks.Revisions.as_view()),
+    path("signatures/", signatures.Signatures.as_view()),
+    path("signatures/matches/", signatures.TrySignature.as_view()),
+    path("signatures/<uuid:id>/", signatures.OneSignature.as_view()),
+]

@@ -1,1 +1,0 @@
-"""Signal receivers. Every module here is loaded at start."""
