@@ -1,6 +1,6 @@
 """A run's choices about resume and retention, and an operator's override of the resume point."""
 
-from typing import Any
+from typing import Any, TypedDict, Unpack
 
 from django.core.exceptions import ValidationError
 from django.db import transaction
@@ -14,16 +14,21 @@ from registry.rules.retention import MIN_KEPT
 from trainkeep_site.core import jobs
 from trainkeep_site.core.locks import lock_history
 
-SETTINGS = (
-    "accept_pending",
-    "allow_quarantined_nodes",
-    "restore_bytes_per_second_per_node",
-    "restore_stagger_seconds",
-    "keep_last",
-    "keep_days",
-    "delete_enabled",
-    "grace_seconds",
-)
+
+class PolicySettings(TypedDict, total=False):
+    """`registry.models.policy.RunPolicy` says what each means."""
+
+    accept_pending: bool
+    allow_quarantined_nodes: bool
+    restore_bytes_per_second_per_node: int
+    restore_stagger_seconds: float
+    keep_last: int
+    keep_days: int
+    delete_enabled: bool
+    grace_seconds: int
+
+
+SETTINGS = tuple(PolicySettings.__annotations__)
 
 
 def policy_of(run: Run) -> RunPolicy:
@@ -34,8 +39,9 @@ def policy_of(run: Run) -> RunPolicy:
 
 
 @transaction.atomic
-def update_policy(run: Run, *, actor: str, **settings: Any) -> RunPolicy:
-    """Change any of `SETTINGS`, on the record."""
+def update_policy(run: Run, *, actor: str, **changes: Unpack[PolicySettings]) -> RunPolicy:
+    """Change some settings, on the record."""
+    settings: dict[str, Any] = dict(changes)
     if settings.get("keep_last", MIN_KEPT) < MIN_KEPT:
         raise ValidationError({"keep_last": f"At least {MIN_KEPT} checkpoints are always kept."})
     policy = _locked_policy(run)

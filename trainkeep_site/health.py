@@ -86,7 +86,7 @@ def _active() -> Found:
 def _mail() -> Found:
     if host := config().smtp_host:
         yield "ok", f"goes through {host}"
-    elif Channel.objects.filter(kind=Channel.Kind.EMAIL, enabled=True).exists():
+    elif Channel.objects.filter(kind="email", enabled=True).exists():
         yield "warning", "a channel sends e-mail, so workers need TRAINKEEP_SMTP_HOST"
     else:
         yield "ok", "no channel sends any"

@@ -1,29 +1,29 @@
 """Log lines as JSON, one object a line."""
 
-import json
 import logging
 from collections.abc import Mapping
-from datetime import UTC, datetime
 from typing import Any
 
-_EXTRAS = ("status_code", "seconds", "job", "kind")
+from pythonjsonlogger import json
 
 
-class JsonFormatter(logging.Formatter):
-    def format(self, record: logging.LogRecord) -> str:
-        line: dict[str, object] = {
-            "time": datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds"),
-            "level": record.levelname.lower(),
-            "logger": record.name,
-            "pid": record.process,
-            "message": record.getMessage(),
-        }
-        line.update({name: getattr(record, name) for name in _EXTRAS if hasattr(record, name)})
+class JsonFormatter(json.JsonFormatter):
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        super().__init__(
+            "%(levelname)s %(name)s %(process)s %(message)s",
+            rename_fields={"name": "logger", "process": "pid", "exc_info": "exception"},
+            timestamp="time",
+        )
+
+    def add_fields(
+        self, line: dict[str, Any], record: logging.LogRecord, message: dict[str, Any]
+    ) -> None:
+        super().add_fields(line, record, message)
+        line["level"] = line.pop("levelname").lower()
+        # Django's request object prints its query string, which may hold a secret.
+        line.pop("request", None)
         if record.name == "gunicorn.access" and isinstance(record.args, Mapping):
             line.update(_request(record.args))
-        if record.exc_info:
-            line["exception"] = self.formatException(record.exc_info)
-        return json.dumps(line, default=str)
 
 
 def _request(atoms: Mapping[str, Any]) -> dict[str, object]:

@@ -1,7 +1,7 @@
 from django import forms
 
-from kb.models.notification import Channel
 from kb.notifications import EVENTS
+from kb.notifications.transports import TRANSPORTS
 
 
 class ChannelForm(forms.Form):
@@ -19,7 +19,7 @@ class ChannelForm(forms.Form):
 
 
 class NewChannelForm(ChannelForm):
-    kind = forms.ChoiceField(choices=Channel.Kind.choices)
+    kind = forms.ChoiceField(choices=[(kind, each.label) for kind, each in TRANSPORTS.items()])
     target = forms.CharField(label="Send to", help_text="A webhook's URL, or e-mail addresses.")
 
     field_order = ["name", "kind"]

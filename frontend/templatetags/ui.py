@@ -24,6 +24,8 @@ from kb.fleet.budgets import TIMES, phases
 from kb.incidents.rules import WINDOW
 from kb.models.fleet import Fleet
 from kb.models.incident import Incident
+from kb.models.notification import Channel
+from kb.notifications import channels
 from registry.models.checkpoint import Checkpoint, DrillState
 from trainkeep import hostlist
 from trainkeep.causes import CAUSES
@@ -283,3 +285,8 @@ def sections(context: Context) -> list[list[navigation.Link]]:
 @register.inclusion_tag("frontend/parts/tabs.html", takes_context=True)
 def tabs(context: Context, section: str, *args: Any) -> dict[str, Any]:
     return {"links": navigation.tabs(context["request"], section, *args)}
+
+
+@register.filter
+def channel_summary(channel: Channel) -> str:
+    return channels.describe(channel)

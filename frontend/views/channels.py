@@ -52,7 +52,7 @@ def edit_channel(request: HttpRequest, pk: uuid.UUID) -> HttpResponseBase:
         ChannelForm(**posted(request), initial=initial),
         save,
         title=channel.name,
-        intro=f"{channel.get_kind_display()} to {channel.shown_target}",
+        intro=channels.describe(channel),
         parent="Notifications",
         back=reverse("channels"),
     )

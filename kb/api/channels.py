@@ -10,6 +10,7 @@ from rest_framework.response import Response
 
 from kb.models.notification import Channel, Delivery
 from kb.notifications import EVENTS, channels
+from kb.notifications.transports import TRANSPORTS
 from trainkeep_site.core.api.base import ApiView
 from trainkeep_site.core.api.fields import Body, Id, Name
 
@@ -28,16 +29,19 @@ class ChannelEdit(Body):
 
 class NewChannel(ChannelEdit):
     id = Id(required=False)
-    kind = serializers.ChoiceField(Channel.Kind.values)
+    kind = serializers.ChoiceField(list(TRANSPORTS))
 
 
 class ChannelSerializer(serializers.ModelSerializer):
-    target = serializers.CharField(source="shown_target")
+    target = serializers.SerializerMethodField()
     events = serializers.ListField(child=serializers.CharField())
 
     class Meta:
         model = Channel
         fields = ["id", "name", "kind", "target", "events", "enabled", "created_at", "created_by"]
+
+    def get_target(self, channel: Channel) -> str:
+        return channels.shown_target(channel)
 
 
 class CreatedChannel(ChannelSerializer):

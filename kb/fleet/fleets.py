@@ -2,7 +2,7 @@
 
 import math
 from datetime import datetime
-from typing import Any
+from typing import Any, TypedDict, Unpack
 
 from django.core.exceptions import ValidationError
 from django.db import transaction
@@ -21,11 +21,18 @@ _RANGES = {
 }
 
 
+class FleetChanges(TypedDict, total=False):
+    gpus_per_node: int
+    ettr_objective: float
+    price_per_gpu_hour: float | None
+    currency: str
+
+
 @transaction.atomic
-def update_fleet(fleet: Fleet, **changes: Any) -> Fleet:
-    """Change `gpus_per_node`, `ettr_objective`, `price_per_gpu_hour` or `currency`."""
+def update_fleet(fleet: Fleet, **changes: Unpack[FleetChanges]) -> Fleet:
     lock_history()
-    for field, value in changes.items():
+    values: dict[str, Any] = dict(changes)
+    for field, value in values.items():
         if field == "currency":
             if not (0 < len(value) <= 8 and value.isprintable()):
                 raise ValidationError({field: "Give a code or a sign, such as USD."})

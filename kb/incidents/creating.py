@@ -1,7 +1,6 @@
 """New incidents."""
 
-import uuid
-from typing import Any
+from typing import Unpack
 
 from django.core.exceptions import ValidationError
 
@@ -9,6 +8,7 @@ from kb.fleet.budgets import FleetBudgets
 from kb.fleet.inventory import ensure_fleet, ensure_run, known_fleet
 from kb.incidents.drafts import Draft, draft_incident
 from kb.incidents.evidence import attach_log
+from kb.incidents.fields import NewIncident
 from kb.incidents.nearby import run_of_attempt, run_on
 from kb.incidents.storing import announce, link_nodes, settle_status
 from kb.models.fleet import Fleet
@@ -19,17 +19,12 @@ from trainkeep_site.core.idempotency import create_once, reused
 from trainkeep_site.core.locks import lock_history
 
 
-def create_incident(
-    *, actor: str, id: uuid.UUID | None = None, request_digest: str = "", **fields: Any
-) -> tuple[Incident, bool]:
-    """Store a new incident, unless this id is taken. Returns it, and whether it is new.
-
-    `fields` are Incident's own, and: `run` and `fleet` (records or names), `nodes` (names or host
-    lists) and `log`, which is kept as evidence and fills in a missing cause, node and time.
-    """
+def create_incident(*, actor: str, **fields: Unpack[NewIncident]) -> tuple[Incident, bool]:
+    """Store a new incident, unless its id is taken. Returns it, and whether it is new."""
+    id, request_digest = fields.get("id"), fields.get("request_digest", "")
     if id and IncidentReport.objects.filter(key=str(id)).exists():
         raise reused(id)
-    draft = draft_incident(id=id, request_digest=request_digest, **fields)
+    draft = draft_incident(fields)
     return create_once(Incident, id, request_digest, lambda: store_draft(place(draft), actor))
 
 

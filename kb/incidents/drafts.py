@@ -1,7 +1,6 @@
 """An incident as it was reported, checked and diagnosed but not yet stored."""
 
 import re
-from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,6 +8,7 @@ from django.utils import timezone
 
 from kb.fleet.budgets import TIMES
 from kb.fleet.inventory import node_names
+from kb.incidents.fields import NewIncident
 from kb.incidents.limits import limit_for
 from kb.incidents.logs import Log, read_log
 from kb.incidents.nearby import earliest_start
@@ -36,19 +36,12 @@ class Draft:
         return self.run.name if isinstance(self.run, Run) else self.run or None
 
 
-def draft_incident(
-    *,
-    title: str,
-    run: Run | str | None = None,
-    fleet: Fleet | str | None = None,
-    nodes: str | Iterable[str] = (),
-    log: str | bytes | Log | None = None,
-    injected: bool = False,
-    **fields: Any,
-) -> Draft:
+def draft_incident(fields: NewIncident) -> Draft:
     """Check a report and read its log. This is the slow part, so it writes nothing."""
-    given = {field: value for field, value in fields.items() if value is not None}
-    incident = Incident(**given | clean_words({"title": title, **given}))
+    given: dict[str, Any] = {field: value for field, value in fields.items() if value is not None}
+    run, fleet, log = (given.pop(name, None) for name in ("run", "fleet", "log"))
+    nodes, injected = given.pop("nodes", ()), given.pop("injected", False)
+    incident = Incident(**given | clean_words({"title": "", **given}))
     times = [given[field] for field in TIMES if field in given]
     incident.occurred_at = given.get("occurred_at") or min(times, default=timezone.now())
     check_incident(incident)

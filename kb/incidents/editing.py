@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 from datetime import datetime
-from typing import Any
+from typing import Any, Unpack
 
 from django.core.exceptions import PermissionDenied, ValidationError
 from django.db import transaction
@@ -11,6 +11,7 @@ from django.utils import timezone
 from kb.fleet import node_state
 from kb.fleet.budgets import TIMES
 from kb.fleet.inventory import node_names
+from kb.incidents.fields import IncidentChanges
 from kb.incidents.nearby import run_of_attempt
 from kb.incidents.rules import EDITABLE, WINDOW, clean_words, could_lift_taint
 from kb.incidents.storing import apply_changes, as_json, lock, values_of
@@ -42,13 +43,14 @@ def update_incident(
     *,
     actor: str,
     version: int | None = None,
-    **changes: Any,
+    **edits: Unpack[IncidentChanges],
 ) -> Incident:
     """Change some fields, and return the incident as it now is.
 
     With the `version` that the editor saw, a field that they left as it was keeps what others
     made of it since, and one that both changed raises EditConflict.
     """
+    changes: dict[str, Any] = dict(edits)
     if unknown := changes.keys() - set(EDITABLE):
         raise ValidationError(dict.fromkeys(unknown, "This field cannot be edited."))
     incident = _lock_unmerged(incident)
@@ -112,7 +114,7 @@ def stamp_recovery(incident: Incident, at: datetime, *, actor: str, note: str = 
 
 @transaction.atomic
 def dismiss_incident(incident: Incident, *, actor: str, reason: str = "") -> Incident:
-    """Keep a false alarm on record, but let it taint, hold and count for nothing."""
+    """Mark a false alarm: remove its taint, release its nodes and leave it out of the metrics."""
     incident = _lock_unmerged(incident)
     if incident.status != Incident.Status.DISMISSED:
         text = clean_text(reason, "reason")

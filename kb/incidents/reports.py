@@ -2,7 +2,7 @@
 
 import uuid
 from datetime import timedelta
-from typing import Any
+from typing import Unpack
 
 from django.db import transaction
 from django.db.models import Q
@@ -13,6 +13,7 @@ from kb.incidents.combining import Account, account_of, combine, obstacle
 from kb.incidents.creating import place, store_draft
 from kb.incidents.drafts import Draft, draft_incident
 from kb.incidents.evidence import attach_log
+from kb.incidents.fields import NewIncident
 from kb.incidents.limits import may_join
 from kb.incidents.nearby import NearbyAttempt, nearby_attempts
 from kb.incidents.rules import EDITABLE
@@ -30,17 +31,16 @@ JOINED_SOURCES = (*STOPPING_SOURCES, Source.GUARD, Source.ALERT)
 JOIN_WINDOW = timedelta(minutes=15)
 
 
-def report_fault(
-    *, key: str, source: str, actor: str, request_digest: str = "", **fields: Any
-) -> tuple[Incident, bool]:
+def report_fault(*, key: str, actor: str, **fields: Unpack[NewIncident]) -> tuple[Incident, bool]:
     """File a report once. Returns its incident, and whether the report is new.
 
-    `fields` are those of `create_incident`. A report from one of JOINED_SOURCES is added to the
-    incident that another of them opened for the same fault, if there is one.
+    A report whose `source` is one of JOINED_SOURCES is added to the incident that another of them
+    opened for the same fault, if there is one.
     """
+    source, request_digest = fields["source"], fields.pop("request_digest", "")
     if known := _reported(key, request_digest):
         return known, False
-    draft = draft_incident(source=source, **fields)
+    draft = draft_incident(fields)
     new = draft.incident
     if not any(getattr(new, field) for field in TIMES[1:]):
         new.detected_at = max(new.occurred_at, timezone.now())

@@ -8,6 +8,7 @@ from django.core.exceptions import ValidationError
 from django.utils import timezone
 
 from kb.fleet.budgets import TIMES
+from kb.incidents.fields import IncidentChanges
 from kb.models.incident import Incident
 from trainkeep.causes import CAUSES, TAINTING_CAUSES
 from trainkeep_site.core.masking.values import masked
@@ -15,13 +16,7 @@ from trainkeep_site.core.text import check_text, clean_text
 
 MAX_TITLE_LENGTH = 500
 WINDOW = ("suspect_since", "suspect_until")
-EDITABLE = (
-    *("title", "kind", "cause", "run", "attempt_id", "step", "nodes"),
-    *TIMES,
-    *WINDOW,
-    "taints_nothing",
-    *("root_cause", "recovery_action", "remedy", "timeout_only", "details"),
-)
+EDITABLE = tuple(IncidentChanges.__annotations__)
 
 _RESTART = re.compile(r"restart|reboot|requeu|resubmit|relaunch|重启", re.IGNORECASE)
 _MORE_THAN_RESTART = re.compile(

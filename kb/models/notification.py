@@ -1,5 +1,4 @@
 import uuid
-from urllib.parse import urlsplit
 
 from django.db import models
 from django.utils import timezone
@@ -10,15 +9,11 @@ from trainkeep_site.core.masking.fields import MaskedCharField, MaskedJSONField,
 class Channel(models.Model):
     """Somewhere that notifications are sent."""
 
-    class Kind(models.TextChoices):
-        SLACK = "slack", "Slack"
-        WEBHOOK = "webhook", "Signed webhook"
-        EMAIL = "email", "E-mail"
-
     id = models.UUIDField(primary_key=True, default=uuid.uuid4)
     request_digest = models.CharField(max_length=32, blank=True)
     name = models.CharField(max_length=200, unique=True)
-    kind = models.CharField(max_length=10, choices=Kind.choices)
+    # A key of `kb.notifications.transports.TRANSPORTS`.
+    kind = models.CharField(max_length=10)
     # A URL, which is itself a secret, or e-mail addresses with commas between them.
     target = models.TextField()
     secret = models.CharField(max_length=200, blank=True)
@@ -30,14 +25,6 @@ class Channel(models.Model):
 
     def __str__(self) -> str:
         return self.name
-
-    @property
-    def shown_target(self) -> str:
-        """The target without the part of a URL that lets its holder post."""
-        if self.kind == self.Kind.EMAIL:
-            return self.target
-        url = urlsplit(self.target)
-        return f"{url.scheme}://{url.netloc.rpartition('@')[2]}/…"
 
 
 class Notification(models.Model):

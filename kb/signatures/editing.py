@@ -1,7 +1,7 @@
 """Adding, changing and removing a signature."""
 
 import uuid
-from typing import Any
+from typing import TypedDict, Unpack
 
 from django.core.exceptions import ValidationError
 from django.db import IntegrityError, transaction
@@ -20,8 +20,20 @@ MAX_SIGNATURES = 500
 MAX_ADVICE_LENGTH = 10_000
 
 
+class SignatureFields(TypedDict, total=False):
+    name: str
+    pattern: str
+    cause: str
+    advice: str
+    enabled: bool
+
+
 def create_signature(
-    *, actor: str, id: uuid.UUID | None = None, incident: Incident | None = None, **fields: Any
+    *,
+    actor: str,
+    id: uuid.UUID | None = None,
+    incident: Incident | None = None,
+    **fields: Unpack[SignatureFields],
 ) -> tuple[UserSignature, bool]:
     """Add a signature, given `name`, `pattern`, `cause` and perhaps `advice` and `enabled`."""
     digest = request_digest({**fields, "incident": incident and incident.id})
@@ -38,7 +50,7 @@ def create_signature(
 
 
 @transaction.atomic
-def update_signature(row: UserSignature, **changes: Any) -> UserSignature:
+def update_signature(row: UserSignature, **changes: Unpack[SignatureFields]) -> UserSignature:
     for field, value in changes.items():
         setattr(row, field, value)
     row.name = " ".join(row.name.split())

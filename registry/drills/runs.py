@@ -1,6 +1,6 @@
 """The runs of a drill, stored as each ends so that another worker can take the next."""
 
-from typing import Any
+from typing import Any, TypedDict, Unpack
 
 from django.db.models import Max
 
@@ -11,8 +11,20 @@ from trainkeep.drill.verdict import Replay
 _RESTORE = ("fetch_seconds", "load_seconds", "first_step_seconds")
 
 
-def store_run(drill: Drill, replay: Replay | None, **fields: Any) -> None:
-    """`fields` are DrillRun's own. A run that ended without a record has no `replay`."""
+class RunFacts(TypedDict, total=False):
+    device: str
+    log: str
+    timings: dict[str, float]
+    # Only for a run with no replay, which would give these itself.
+    nodes: list[str]
+    fingerprint: dict[str, Any]
+
+
+def store_run(
+    drill: Drill, replay: Replay | None, *, worker: str, **facts: Unpack[RunFacts]
+) -> None:
+    """A run that ended without a record has no `replay`."""
+    fields: dict[str, Any] = {"worker": worker, **facts}
     number = (drill.runs.aggregate(last=Max("number"))["last"] or 0) + 1
     if replay:
         fields["nodes"] = replay.nodes

@@ -3,7 +3,7 @@
 import random
 import secrets
 from datetime import datetime, timedelta
-from typing import Any
+from typing import Any, TypedDict, Unpack
 
 from django.core.exceptions import ValidationError
 from django.db import transaction
@@ -28,14 +28,22 @@ GRACE = timedelta(days=2)
 Kind = Drill.Kind
 
 
+class ScheduleSettings(TypedDict, total=False):
+    recipe: str
+    every_days: int
+    double_run_every_days: int
+    sample: int
+
+
 def schedule_of(run: Run) -> DrillSchedule:
     """A run's schedule; the default, unsaved, if it has none yet."""
     return DrillSchedule.objects.filter(run=run).first() or _default(run)
 
 
 @transaction.atomic
-def update_schedule(run: Run, *, actor: str, **settings: Any) -> DrillSchedule:
-    """Change `recipe`, `every_days`, `double_run_every_days` or `sample`, on the record."""
+def update_schedule(run: Run, *, actor: str, **given: Unpack[ScheduleSettings]) -> DrillSchedule:
+    """Change some settings, on the record."""
+    settings: dict[str, Any] = dict(given)
     for name, (low, high) in LIMITS.items():
         if not low <= settings.get(name, low) <= high:
             raise ValidationError({name: f"Must lie between {low} and {high}."})
@@ -128,8 +136,15 @@ def _queue_sample(schedule: DrillSchedule, kind: str, recipe: str) -> None:
     copies = draw(run, seed=seed, count=schedule.sample, prefer_witness=bool(recipe))
     # A double-run tests hardware, for which one tier does as well as another.
     for copy in copies[-schedule.sample :] if kind == Kind.DOUBLE_RUN else copies:
-        fields = {"kind": kind, "recipe": recipe, "trigger": trigger, "seed": seed}
-        queue_drill(copy.checkpoint, copy=copy, created_by="schedule", **fields)
+        queue_drill(
+            copy.checkpoint,
+            copy=copy,
+            kind=kind,
+            recipe=recipe,
+            trigger=trigger,
+            seed=seed,
+            created_by="schedule",
+        )
 
 
 def _default(run: Run) -> DrillSchedule:

@@ -9,7 +9,7 @@ from kb.models.run import Run
 from registry.checkpoints import pins
 from registry.drills import routing
 from registry.models.checkpoint import Checkpoint, Copy, Status, Tier
-from registry.models.drill import Drill
+from registry.models.drill import Bisection, Drill
 from trainkeep_site.core import installation
 from trainkeep_site.core.errors import Conflict
 from trainkeep_site.core.idempotency import create_once, request_digest
@@ -46,7 +46,7 @@ def start_drill(
             raise ValidationError({"inject": f"No live worker named {worker} has the recipe."})
         return queue_drill(
             checkpoint,
-            id=id or uuid.uuid4(),
+            id=id,
             request_digest=digest,
             kind=kind,
             recipe="" if kind == Drill.Kind.LOAD else chosen,
@@ -68,7 +68,20 @@ def choose_recipe(run: Run, named: str) -> str:
     return chosen
 
 
-def queue_drill(checkpoint: Checkpoint, *, copy: Copy | None = None, **fields: Any) -> Drill:
+def queue_drill(
+    checkpoint: Checkpoint,
+    *,
+    kind: str,
+    created_by: str,
+    recipe: str = "",
+    trigger: str = Drill.Trigger.MANUAL,
+    seed: int | None = None,
+    copy: Copy | None = None,
+    injection: dict[str, Any] | None = None,
+    bisection: Bisection | None = None,
+    id: uuid.UUID | None = None,
+    request_digest: str = "",
+) -> Drill:
     """Store a drill and its job, and keep retention off what it reads. Needs a transaction."""
     lock_history()
     copy = copy or soundest_copy(checkpoint)
@@ -77,7 +90,20 @@ def queue_drill(checkpoint: Checkpoint, *, copy: Copy | None = None, **fields: A
             f"No copy of {checkpoint} is left that a worker could read: "
             "each is deleted, missing or on a node's own disk."
         )
-    drill = Drill.objects.create(run=checkpoint.run, checkpoint=checkpoint, copy=copy, **fields)
+    drill = Drill.objects.create(
+        id=id or uuid.uuid4(),
+        request_digest=request_digest,
+        run=checkpoint.run,
+        checkpoint=checkpoint,
+        copy=copy,
+        kind=kind,
+        recipe=recipe,
+        trigger=trigger,
+        seed=seed,
+        injection=injection,
+        bisection=bisection,
+        created_by=created_by,
+    )
     pins.hold(checkpoint, key=hold_key(drill), reason=f"{drill} is under way")
     routing.send(drill, (drill.injection or {}).get("worker", ""))
     return drill

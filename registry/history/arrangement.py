@@ -43,7 +43,11 @@ def _store_segment(segment: Segment, row: Attempt | None) -> bool:
         )
         return True
     ended_at = segment.ended_at and max(segment.ended_at, segment.started_at)
-    wanted = {"started_at": segment.started_at, "ended_at": ended_at, "parent_id": segment.parent}
+    wanted: dict[str, object] = {
+        "started_at": segment.started_at,
+        "ended_at": ended_at,
+        "parent_id": segment.parent,
+    }
     if segment.attempt:
         if segment.attempt.ended_at is None:
             wanted["reason"] = Attempt.Reason.LOST if ended_at else ""

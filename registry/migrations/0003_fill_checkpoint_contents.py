@@ -1,9 +1,11 @@
+from typing import Any
+
 from django.db import migrations
 
 from registry.checkpoints.contents import contents_of
 
 
-def fill_contents(apps, schema_editor):
+def fill_contents(apps: Any, schema_editor: Any) -> None:
     checkpoints = apps.get_model("registry", "Checkpoint").objects
     manifests = apps.get_model("registry", "Manifest").objects
     # A list of files can take megabytes, so few are read at a time.

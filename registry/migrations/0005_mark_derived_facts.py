@@ -1,11 +1,13 @@
 """Tells what release 1.0 guessed from what was reported, and asks for taint to be derived anew."""
 
+from typing import Any
+
 from django.db import migrations
 from django.db.models import F, Min
 from django.utils import timezone
 
 
-def mark_derived_facts(apps, schema_editor):
+def mark_derived_facts(apps: Any, schema_editor: Any) -> None:
     attempts = apps.get_model("registry", "Attempt").objects
     checkpoints = apps.get_model("registry", "Checkpoint").objects
     incidents = apps.get_model("kb", "Incident").objects

@@ -1,5 +1,6 @@
 """Reads a run's lineage for `registry.rules.resume`, newest first and only as far as needed."""
 
+import uuid
 from collections.abc import Iterator
 from datetime import datetime
 
@@ -47,7 +48,7 @@ class Candidates:
         """Every row while there is room to explain it, then only those that could matter."""
         confirmed = Taint.objects.filter(~UNCONFIRMED, checkpoint=OuterRef("pk"))
         rows = segment.checkpoints().annotate(surely_tainted=Exists(confirmed))
-        seen: set[object] = set()
+        seen: set[uuid.UUID] = set()
         for limit in (4, MAX_SKIPPED + 1):
             page = list(rows[:limit])
             yield from (row for row in page if row.id not in seen)

@@ -7,8 +7,8 @@ from django.db import DatabaseError
 from django.http import HttpRequest, HttpResponseBase
 
 from trainkeep_site.accounts.models import AuditEntry, Role, Token
+from trainkeep_site.core.address import client_address
 from trainkeep_site.core.masking.values import masked
-from trainkeep_site.http.address import client_address
 
 logger = logging.getLogger(__name__)
 

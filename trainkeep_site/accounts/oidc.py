@@ -25,7 +25,7 @@ from requests import RequestException
 from trainkeep_site.accounts import audit
 from trainkeep_site.accounts.models import Role, User
 from trainkeep_site.accounts.oidc_settings import Oidc
-from trainkeep_site.http.address import client_address
+from trainkeep_site.core.address import client_address
 
 logger = logging.getLogger(__name__)
 

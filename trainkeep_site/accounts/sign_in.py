@@ -12,7 +12,7 @@ from django.utils import timezone
 
 from trainkeep_site.accounts import audit
 from trainkeep_site.accounts.models import SignInAttempt
-from trainkeep_site.http.address import client_address
+from trainkeep_site.core.address import client_address
 
 WINDOW = timedelta(minutes=15)
 TRIES_PER_NAME_AND_ADDRESS = 5

@@ -5,14 +5,14 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import fields
 from datetime import timedelta
-from typing import Any
+from typing import Unpack
 
 from django.db import transaction
 from django.utils import timezone
 
 from registry.drills import routing
 from registry.drills.finishing import finish_drill
-from registry.drills.runs import store_run, stored_replays
+from registry.drills.runs import RunFacts, store_run, stored_replays
 from registry.drills.starting import soundest_copy
 from registry.drills.witnesses import witness_of
 from registry.models.checkpoint import Copy, Status
@@ -256,7 +256,7 @@ class _Conductor:
                 drill.save(update_fields=["status", "started_at", "worker", "device", "copy"])
             yield held
 
-    def _store(self, replay: Replay | None, **run: Any) -> None:
+    def _store(self, replay: Replay | None, **run: Unpack[RunFacts]) -> None:
         with self.lease.held():
             store_run(self.drill, replay, worker=self.worker, **run)
 

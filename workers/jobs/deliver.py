@@ -5,7 +5,8 @@ from datetime import timedelta
 from django.utils import timezone
 
 from kb.models.notification import Delivery
-from kb.notifications.sending import NotSent, send
+from kb.notifications.sending import send
+from kb.notifications.transports.base import NotSent
 from trainkeep_site.core.jobs import Lease, Retry
 from trainkeep_site.core.models.job import Job
 

@@ -1,11 +1,8 @@
-"""A thin client for the REST API, on the standard library."""
+"""A thin client for the REST API."""
 
-import http.client
 import json
 import os
-import urllib.error
 import urllib.parse
-import urllib.request
 from collections.abc import Iterator, Mapping
 from datetime import datetime, timezone
 from typing import Any
@@ -13,6 +10,7 @@ from typing import Any
 from trainkeep._version import __version__
 from trainkeep.api import clock
 from trainkeep.errors import TrainkeepError
+from trainkeep.http import NoAnswer, exchange
 
 _API_PREFIX = "/api/v1"
 _TRY_AGAIN_STATUSES = frozenset({408, 425, 429})
@@ -62,13 +60,6 @@ def parse_timestamp(text: str) -> float:
     return datetime.fromisoformat(text.replace("Z", "+00:00")).timestamp()
 
 
-class _NoRedirects(urllib.request.HTTPRedirectHandler):
-    """Following one would turn a POST into a GET, and could hand the token to another host."""
-
-    def redirect_request(self, *arguments: Any, **options: Any) -> None:
-        return None
-
-
 class Client:
     """Requests to one server. Paths are relative to `/api/v1/`; answers are parsed JSON.
 
@@ -86,7 +77,6 @@ class Client:
             raise NotConfigured("No token: set TRAINKEEP_TOKEN (see `trainkeep token create`).")
         if not (self._token.isascii() and self._token.isprintable()):
             raise NotConfigured("TRAINKEEP_TOKEN holds characters that no token has.")
-        self._opener = urllib.request.build_opener(_NoRedirects)
 
     def with_timeout(self, seconds: float) -> "Client":
         other = Client(self.url, self._token, timeout=seconds)
@@ -129,23 +119,7 @@ class Client:
 
     def request(self, method: str, path: str, body: object = None) -> Any:
         """Send one request. An empty answer gives None."""
-        request = urllib.request.Request(
-            f"{self.url}{_API_PREFIX}/{path.lstrip('/')}",
-            method=method,
-            data=None if body is None else json.dumps(body, allow_nan=False).encode(),
-            headers={
-                "Accept": "application/json",
-                "Authorization": f"Bearer {self._token}",
-                "Content-Type": "application/json",
-                "User-Agent": f"trainkeep/{__version__}",
-            },
-        )
-        try:
-            status, content = self._exchange(request)
-        except (OSError, http.client.HTTPException) as error:
-            cause = getattr(error, "reason", error)
-            raise ServerUnavailable(f"No answer from {self.url}: {cause}") from error
-
+        status, content = self._exchange(method, path, body)
         if 400 <= status < 500 and status not in _TRY_AGAIN_STATUSES:
             raise RequestRefused(f"{method} {path}", status, _error_in(content))
         if not 200 <= status < 300:
@@ -162,15 +136,22 @@ class Client:
                 f"{self.url} did not answer in JSON: is it a trainkeep server?"
             ) from None
 
-    def _exchange(self, request: urllib.request.Request) -> tuple[int, bytes]:
-        asked_at = clock.now()
+    def _exchange(self, method: str, path: str, body: object) -> tuple[int, bytes]:
+        data = None if body is None else json.dumps(body, allow_nan=False).encode()
+        headers = {
+            "Accept": "application/json",
+            "Authorization": f"Bearer {self._token}",
+            "Content-Type": "application/json",
+            "User-Agent": f"trainkeep/{__version__}",
+        }
+        url, asked_at = f"{self.url}{_API_PREFIX}/{path.lstrip('/')}", clock.now()
         try:
-            with self._opener.open(request, timeout=self.timeout) as response:
-                self.offset.observe(response.headers, asked_at, clock.now())
-                return response.status, response.read()
-        except urllib.error.HTTPError as error:
-            with error:
-                return error.code, error.read()
+            answer = exchange(method, url, body=data, headers=headers, timeout=self.timeout)
+        except NoAnswer as error:
+            raise ServerUnavailable(f"No answer from {self.url}: {error}") from error
+        if answer.status < 300:
+            self.offset.observe(answer.headers, asked_at, clock.now())
+        return answer.status, answer.data
 
 
 def _server_url(text: str) -> str:

@@ -1,34 +1,34 @@
 """Work out from its content what a file is, and read its layout."""
 
-import json
 import posixpath
 import re
 import threading
 from contextlib import suppress
 
 from trainkeep.formats import dcp, torch_save, zips
+from trainkeep.formats.file_formats import FILE_FORMATS, Head, ends_like_torch
 from trainkeep.formats.layout import FileLayout, Malformed
-from trainkeep.formats.safetensors import read_safetensors
 from trainkeep.storage import Location, NotFound, Reader
 
-# A name only decides whether content that is not recognised is damage or just some other file.
-_PROMISES_TENSORS = re.compile(
-    r".*\.(pt|pth|ckpt|safetensors)|(pytorch_model|adapter_model|optimizer|scheduler).*\.bin"
-    r"|.*\.pth?\.tar|training_args\.bin|random_states_\d+\.pkl"
-)
 _HOLDS_DATA = re.compile(
     r".*\.(pt|pth|ckpt|safetensors|distcp|bin|pkl|pickle|np[yz]|onnx|gguf|h5|msgpack|nemo|tar)"
 )
-_NEEDED_JSON = re.compile(r"(.*_)?config\.json|(trainer_state|tokenizer)\.json|.*\.index.*\.json")
 _DECORATION = re.compile(r".*\.(png|jpe?g|gif|svg|pdf|mp4|wav|flac|md)")
 _ERROR_PAGE = re.compile(
     rb"(\xef\xbb\xbf)?\s*(<(!doctype|html|head|body|\?xml|error)|\{\s*\"(error|message|detail)"
     rb"|(\w+ ){0,2}not found|access denied|forbidden|unauthorized|invalid username|[45]\d\d[ :])",
     re.IGNORECASE,
 )
-_OTHER_FORMATS = (b"\x1f\x8b", b"\x28\xb5\x2f\xfd", b"\xfd7zXZ", b"BZh", b"\x89HDF", b"GGUF")
+_OTHER_FORMATS = (
+    zips.MAGIC,
+    b"\x1f\x8b",
+    b"\x28\xb5\x2f\xfd",
+    b"\xfd7zXZ",
+    b"BZh",
+    b"\x89HDF",
+    b"GGUF",
+)
 _HEAD = 4096
-_MAX_JSON = 16 << 20
 
 
 def holds_data(path: str) -> bool:
@@ -59,7 +59,7 @@ class LayoutReader:
                     layout.format = "dcp"
                     dcp.read_data_file(layout, file, extents)
             else:
-                _read_by_content(layout, file, name, head)
+                _read_by_content(layout, Head(name, head, file))
         return layout
 
     def forget(self) -> None:
@@ -94,41 +94,33 @@ def _reject_stand_in(name: str, head: bytes) -> None:
         raise Malformed("empty_file", "It is empty.")
 
 
-def _read_by_content(layout: FileLayout, file: Reader, name: str, head: bytes) -> None:
-    is_promised = bool(_PROMISES_TENSORS.fullmatch(name.lower()))
-    is_pickle = head[:1] == b"\x80" and head[1:2] in b"\2\3\4\5"
-    if head.startswith(zips.MAGIC):
-        if is_promised or b"/data.pkl" in head[:400] or _ends_like_torch(file):
-            layout.format = "torch_zip"
-            torch_save.read_zip(layout, file)
-    elif is_pickle and torch_save.LEGACY_MAGIC in head[:32]:
-        layout.format = "torch_legacy"
-        torch_save.read_legacy(layout, file)
-    elif (head[8:9] == b"{" and head[4:8] == bytes(4)) or name.endswith(".safetensors"):
-        if is_promised or b'"data_offsets"' in head or b'"__metadata__"' in head:
-            layout.format = "safetensors"
-            read_safetensors(layout, file, 0, file.size)
-    elif _NEEDED_JSON.fullmatch(name):
-        layout.format = "json"
-        _read_json(layout, file)
-    elif head.startswith(_OTHER_FORMATS) or head[257:262] == b"ustar" or b"joblib." in head:
+def _read_by_content(layout: FileLayout, head: Head) -> None:
+    for file_format in FILE_FORMATS:
+        if file_format.recognises(head):
+            layout.format = file_format.name
+            file_format.read(layout, head.file)
+            return
+    _read_unrecognised(layout, head)
+
+
+def _read_unrecognised(layout: FileLayout, head: Head) -> None:
+    """It may be a bare pickle, a damaged checkpoint, or just some other file."""
+    data, file = head.data, head.file
+    is_foreign = data.startswith(_OTHER_FORMATS) or data[257:262] == b"ustar" or b"joblib." in data
+    if is_foreign or head.has_json_header:
         return
-    elif b"protocol_version" in head[:64] and b"little_endian" in head[:128]:
+    is_named_pickle = head.name.endswith((".pkl", ".pickle"))
+    if b"protocol_version" in data[:64] and b"little_endian" in data[:128]:
         raise Malformed("bad_header", "The first bytes of this torch file are damaged.")
-    elif is_pickle and (is_promised or name.endswith((".pkl", ".pickle"))):
+    if head.is_pickle and (head.promises_tensors or is_named_pickle):
         layout.format = "pickle"
         torch_save.read_pickle(layout, file)
-    elif is_pickle or name.endswith((".pkl", ".pickle")):
+    elif head.is_pickle or is_named_pickle:
         _try_pickle(layout, file)
-    elif is_promised or (holds_data(name) and _ends_like_torch(file)):
+    elif head.promises_tensors or (holds_data(head.name) and ends_like_torch(file)):
         _try_pickle(layout, file)
         if not layout.tensors:
             raise Malformed("bad_header", "Its first bytes are not those of any checkpoint format.")
-
-
-def _ends_like_torch(file: Reader) -> bool:
-    tail = file.read(max(0, file.size - 1024), 1024)
-    return zips.END_MAGIC in tail and b"/version" in tail and b"/data" in tail
 
 
 def _try_pickle(layout: FileLayout, file: Reader) -> None:
@@ -140,22 +132,3 @@ def _try_pickle(layout: FileLayout, file: Reader) -> None:
         layout.problems += [found for found in attempt.problems if found.code == "unsafe_pickle"]
     else:
         vars(layout).update(vars(attempt))
-
-
-def _read_json(layout: FileLayout, file: Reader) -> None:
-    is_index = ".index" in file.info.path
-    if file.size > _MAX_JSON * (4 if is_index else 1):
-        if not file.read(file.size - 64, 64).rstrip().endswith(b"}"):
-            raise Malformed("truncated", "Its JSON stops short.")
-        return
-    try:
-        content = json.loads(file.read(0, file.size))
-    except ValueError as error:
-        raise Malformed("bad_json", f"It is not valid JSON ({error!s:.120}).") from error
-    if not isinstance(content, dict):
-        return
-    if is_index and "weight_map" in content:
-        layout.index = {tensor: shard + "" for tensor, shard in content["weight_map"].items()}
-    for key in ("global_step", "model_type", "peft_type"):
-        if isinstance(content.get(key), (int, str)):
-            layout.values[key] = content[key]

@@ -76,7 +76,7 @@ class RealJob(Job):
             [local_path(each, self.scratch) for each in self._point.bases] if self._point else []
         )
 
-        self.monitor = None
+        self.monitor: Monitor | None = None
         self.telemetry = Telemetry(context.reporter, ranks.nodes)
         self.post_save = PostSaveSync(
             context, directory, rotate=rotate, ask_interval=options.save_every == ADVISED

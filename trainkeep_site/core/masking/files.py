@@ -16,7 +16,7 @@ import zlib
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
-from typing import IO, Any
+from typing import Any
 
 from django.core.exceptions import ValidationError
 
@@ -76,7 +76,7 @@ class _Masker:
                 return self._mask_tar(content, depth)
         return _mask_plain(content)
 
-    def _read(self, stream: IO[bytes] | Any) -> bytes:
+    def _read(self, stream: Any) -> bytes:
         """A job that dies leaves its compressed log unfinished. What can be read is searched."""
         chunks = []
         with stream, suppress(*_DAMAGED):
