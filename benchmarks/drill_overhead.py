@@ -15,10 +15,10 @@ from pathlib import Path
 
 import torch
 
-from tests.drills import lab
-from tests.drills.service import start
-from tests.drills.toy_training import Model
+from tests.client.drill import lab
+from tests.client.drill.toy_training import Model
 from tests.support.server import Server
+from tests.workers.drills.service import start
 from trainkeep.drill import Recorder
 from trainkeep.drill.record import condense, join_ranks
 

@@ -25,7 +25,7 @@ def fill():
     """Return {name: address}: every page, and again for the largest subjects and filters."""
     from benchmarks import large_history
     from kb.models.run import Run
-    from tests.ui.site_map import fill_site
+    from tests.frontend.site_map import fill_site
 
     pages = fill_site()
     large_history.fill(INCIDENTS, CHECKPOINTS)

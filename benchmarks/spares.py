@@ -13,7 +13,7 @@ from pathlib import Path
 
 import numpy as np
 
-from tests.figures.fleets import SHAPES, TRACE_END, read_trace, synthetic_faults
+from tests.client.reliability.fleets import SHAPES, TRACE_END, read_trace, synthetic_faults
 from trainkeep import reliability
 from trainkeep.reliability import DAY, WARM_UP_DAYS, FleetHistory
 

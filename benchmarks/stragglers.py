@@ -9,7 +9,7 @@ import statistics
 
 import numpy as np
 
-from tests.kb.simulation import accusations, step_times, trial
+from tests.registry.telemetry.simulation import accusations, step_times, trial
 from trainkeep.reliability.stragglers import SLOW_RATIO, STEPS_PER_ROUND
 
 HEALTHY_STEPS = 1_000

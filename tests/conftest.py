@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-from pathlib import Path
 
 import pytest
 from django.conf import settings
@@ -10,7 +9,10 @@ from django.utils import timezone
 from hypothesis.internal.conjecture import providers
 from rest_framework.test import APIClient
 
+from registry.importers import Options, import_file
+from tests.kb.helpers import ok
 from tests.support import services
+from tests.support.paths import ROOT
 from tests.support.server import Server
 from trainkeep_site.accounts.tokens import create_token
 from trainkeep_site.core import jobs
@@ -18,7 +20,7 @@ from trainkeep_site.core.models.job import Job, Worker
 from workers.runtime.handlers import run_handler
 from workers.runtime.presence import Presence
 
-SHARED = Path(__file__).resolve().parents[2] / "shared"
+SHARED = ROOT.parent / "shared"
 
 # Hypothesis draws on the literals of whichever modules are loaded, so a seeded test's examples
 # would depend on the tests that ran before it.
@@ -49,6 +51,45 @@ def api_as(db):
 @pytest.fixture
 def api(api_as):
     return api_as("admin")
+
+
+@pytest.fixture
+def load(db):
+    """`load("csv", text, fleet="a")` imports in-process, and returns the outcome."""
+
+    def load_file(format, content, preview=False, **options):
+        data = content.encode() if isinstance(content, str) else content
+        return import_file(format, data, Options(**options), actor="test", preview=preview)
+
+    return load_file
+
+
+@pytest.fixture
+def log_incident(api):
+    def post(title="Something broke", **fields):
+        return ok(api.post("/api/v1/incidents/", {"title": title, **fields}), 201)
+
+    return post
+
+
+@pytest.fixture
+def configure(tmp_path, monkeypatch):
+    """Write the operator's trainkeep.toml."""
+
+    def write(text):
+        path = tmp_path / "trainkeep.toml"
+        path.write_text(text)
+        monkeypatch.setenv("TRAINKEEP_CONFIG", str(path))
+
+    return write
+
+
+@pytest.fixture(scope="session")
+def healthy(tmp_path_factory):
+    """A checkpoint at step 4 of a deterministic run. Do not change it."""
+    from tests.client.drill import lab  # It imports torch.
+
+    return lab.train(tmp_path_factory.mktemp("healthy"))[0]
 
 
 @pytest.fixture

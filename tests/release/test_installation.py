@@ -10,16 +10,15 @@ import re
 import shutil
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 
-from tests.platform.checkpoints import save
+from tests.support.paths import ROOT
 from tests.support.server import clean_environment
 from tests.support.sign_in import assert_static_files_load, signed_in
 from tests.support.waiting import free_port, wait_until
+from tests.trainkeep_site.checkpoints import save
 
-ROOT = Path(__file__).resolve().parents[2]
 LOCKED = ["--no-compile", "--constraint", ROOT / "constraints.txt"]
 
 pytestmark = [

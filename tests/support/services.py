@@ -17,9 +17,10 @@ import botocore.exceptions
 import psycopg
 import redis
 
+from tests.support.paths import ROOT
 from tests.support.waiting import free_port, wait_until
 
-TOOLS = Path(__file__).resolve().parents[2] / ".tools" / "bin"
+TOOLS = ROOT / ".tools" / "bin"
 
 
 class NotInstalled(Exception):
