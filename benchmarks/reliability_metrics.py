@@ -1,6 +1,6 @@
 """Time a full recomputation of a fleet's figures, at 12,500 nodes and at a tenth of that.
 
-    python benchmarks/figures.py
+    python benchmarks/reliability_metrics.py
 
 Each fleet has a year of history in a temporary SQLite database. A fifth of its incidents end an
 attempt of a run, and each attempt has five checkpoints. The time covers reading the records,
