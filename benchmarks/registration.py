@@ -19,11 +19,13 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
+import numpy
 import psutil
 import requests
+from safetensors.numpy import save_file
 
 from benchmarks.load import Load, post_for
-from tests.registry.story import describe, write_weights
+from tests.registry.story import describe
 from tests.support import services
 from tests.support.server import Server
 from tests.support.waiting import free_port, wait_until
@@ -92,18 +94,22 @@ def start_mlflow(stack, directory, database_url, args):
     return Contender(process.pid, port, f"{MLFLOW_API}/model-versions/create", body)
 
 
+def _small_checkpoint(root, step):
+    path = root / f"{step}.safetensors"
+    weights = numpy.random.default_rng(step).normal(size=(16, 16)).astype("float32")
+    save_file({"fc.weight": weights}, str(path))
+    return describe(path)
+
+
 def start_trainkeep(stack, directory, database_url, args, *, workers):
     env = {"TRAINKEEP_WEB_WORKERS": str(args.processes), "TRAINKEEP_REQUESTS_PER_MINUTE": "1000000"}
     server = Server(directory, env=env | ({"DATABASE_URL": database_url} if database_url else {}))
     server.env["TRAINKEEP_STORAGE_ROOTS"] = str(server.storage_root)
     stack.callback(server.stop)
-    names = [f"{step}.safetensors" for step in range((args.rounds + 1) * 8000)]
-    for step, name in enumerate(names):
-        if step % 50_000 == 0:  # A file can have only so many links.
-            weights = write_weights(directory / name, seed=0)
-        os.link(weights, server.storage_root / name)
-    file = describe(weights)
-    places = enumerate(names)
+    files = [
+        _small_checkpoint(server.storage_root, step) for step in range((args.rounds + 1) * 3000)
+    ]
+    places = enumerate(files)
     if workers:
         process = server.start().process
     else:
@@ -112,13 +118,13 @@ def start_trainkeep(stack, directory, database_url, args, *, workers):
     attempts = [server.post(f"runs/{run}/attempts/", {"nodes": ["n1"]}).json() for run in RUNS]
 
     def body(client):
-        step, name = next(places)
+        step, file = next(places)
         return {
             "run": RUNS[client],
             "attempt": attempts[client]["id"],
             "step": step,
-            "uri": f"{server.storage_root}/{name}",
-            "files": [file | {"path": name}],
+            "uri": f"{server.storage_root}/{file['path']}",
+            "files": [file],
         }
 
     def wake_and_tell_backlog():
