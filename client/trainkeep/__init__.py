@@ -86,7 +86,10 @@ def __getattr__(name: str) -> Any:
 
 
 def _unavailable(name: str, error: ModuleNotFoundError) -> type:
-    """A name whose framework is absent fails when it is used, not in `import *` or help()."""
+    """Return a placeholder for a name whose framework is not installed.
+
+    It raises when it is used, so that `import *` and help() still work.
+    """
 
     def refuse(*_: Any, **__: Any) -> None:
         raise ModuleNotFoundError(f"trainkeep.{name} needs its framework: {error}") from error

@@ -1,1 +1,1 @@
-"""Talking to the server: the REST client, and the spool that outlasts an outage."""
+"""Communication with the server: the REST client, and the spool that keeps reports in an outage."""

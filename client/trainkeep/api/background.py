@@ -1,4 +1,4 @@
-"""A thread that does chores in order.
+"""A thread that runs background tasks in order.
 
 Not a ThreadPoolExecutor: that refuses work, and joins its threads, before `atexit` handlers run,
 and a session may be closed by one.

@@ -25,7 +25,7 @@ class ServerUnavailable(TrainkeepError):
 
 
 class RequestFailed(ServerUnavailable):
-    """trainkeep itself answered 500: a fault of its own, which this request may always meet."""
+    """trainkeep itself answered 500: a server-side bug, which may recur on every retry."""
 
 
 class RequestRefused(TrainkeepError):
@@ -76,7 +76,9 @@ class Client:
         if not self._token:
             raise NotConfigured("No token: set TRAINKEEP_TOKEN (see `trainkeep token create`).")
         if not (self._token.isascii() and self._token.isprintable()):
-            raise NotConfigured("TRAINKEEP_TOKEN holds characters that no token has.")
+            raise NotConfigured(
+                "TRAINKEEP_TOKEN contains characters that are not valid in a token."
+            )
 
     def with_timeout(self, seconds: float) -> "Client":
         other = Client(self.url, self._token, timeout=seconds)
@@ -84,7 +86,10 @@ class Client:
         return other
 
     def measured_offset(self) -> float | None:
-        """The offset to the server's clock, asked for if need be. None if answers have no date."""
+        """Return the offset to the server's clock, making a request if it is not yet known.
+
+        None if the server's responses carry no time.
+        """
         if self.offset.seconds is None:
             self.get("runs/", limit=1)
         return self.offset.seconds
@@ -173,4 +178,4 @@ def _error_in(content: bytes) -> dict[str, Any]:
     try:
         return {"message": "", **json.loads(content)["error"]}
     except (ValueError, KeyError, TypeError):
-        return {"message": "The answer is not one of trainkeep's: check TRAINKEEP_URL."}
+        return {"message": "The response did not come from trainkeep: check TRAINKEEP_URL."}

@@ -11,11 +11,11 @@ from collections.abc import Mapping
 from email.utils import parsedate_to_datetime
 from pathlib import Path
 
-# By which `trainkeep run` gives its offset to its command, so that both use the same one.
+# `trainkeep run` passes its offset to its command in this variable, so that both use the same one.
 OFFSET_VARIABLE = "TRAINKEEP_CLOCK_OFFSET"
-# The server's Unix time. `Date` stands in for it where a proxy drops it.
+# The header with the server's Unix time. `Date` is used instead if a proxy drops this header.
 TIME_HEADER = "Trainkeep-Time"
-# Of an HTTP date, and of the times on some file systems.
+# The resolution of an HTTP date, and of file times on some file systems.
 RESOLUTION_SECONDS = 1.0
 
 _NEGLIGIBLE_SECONDS = 0.05
@@ -23,7 +23,10 @@ _BOOTED_AT = time.time() - time.monotonic()
 
 
 def now() -> float:
-    """The node's time, less any jump since this process began: one offset fits all its times."""
+    """Return the node's time, ignoring any clock jump since this process began.
+
+    One offset is then valid for every time that the process reports.
+    """
     wall, steady = time.time(), _BOOTED_AT + time.monotonic()
     return wall if abs(wall - steady) < RESOLUTION_SECONDS else steady
 
@@ -45,19 +48,22 @@ class ServerOffset:
             rounding = RESOLUTION_SECONDS
         # The server read its clock at some moment during the request.
         least, most = stated - answered_at, stated + rounding - asked_at
-        # Times keep their order only while the offset stays the same, so it changes reluctantly.
+        # Corrected times stay in order only while the offset is constant, so avoid changing it.
         held = _number(os.environ.get(OFFSET_VARIABLE)) if self.seconds is None else self.seconds
         if held is not None and least - RESOLUTION_SECONDS <= held <= most + RESOLUTION_SECONDS:
             self.seconds = held
         elif least - _NEGLIGIBLE_SECONDS <= 0 <= most + _NEGLIGIBLE_SECONDS:
             self.seconds = 0.0
         else:
-            # With the least, no corrected time lies in the server's future.
+            # Use the lower bound, so that no corrected time lies in the server's future.
             self.seconds = round(least, 6)
 
 
 def storage_offset(directory: str | Path) -> float | None:
-    """To the clock that dates the files in a directory. None if no file can be made there."""
+    """Return the offset to the clock that timestamps the files in a directory.
+
+    None if no file can be created there.
+    """
     try:
         before = now()
         with tempfile.TemporaryFile(dir=directory, prefix=".tmp") as probe:

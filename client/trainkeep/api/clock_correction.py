@@ -1,7 +1,8 @@
-"""Turns the times in a spooled request into the server's, however late and wherever it is sent.
+"""Converts the times in a spooled request to the server's clock, whenever and wherever it is sent.
 
-A request is spooled with its times as the node read them, and with a note on that node's clock.
-What is sent follows from those two alone, so a request that is sent twice has one body.
+A request is spooled with its times as the node read them, and with a note that describes the node's
+clock. The body that is sent depends only on those two, so a request that is sent twice has the same
+body both times.
 """
 
 import shutil
@@ -15,7 +16,7 @@ from trainkeep.api.clock import RESOLUTION_SECONDS, storage_offset
 from trainkeep.api.disk import UnreadableRecord, read_record, write_record
 from trainkeep.distributed.launch import node_name
 
-# `{offset}` once the server has been heard. Until then `{id, node, to_storage}`.
+# `{offset}` once the server has answered. Until then `{id, node, to_storage}`.
 ClockNote = dict[str, Any]
 
 _TIME_FIELDS = ("at", "suspect_since", "suspect_until")
@@ -34,7 +35,10 @@ class ClockCorrection:
         return self._unmeasured()
 
     def corrected_body(self, request: dict[str, Any], client: Client) -> dict[str, Any]:
-        """It may ask the server for the time. A request without a note is sent as it is."""
+        """Return the body with its times converted to the server's clock.
+
+        This may ask the server for the time. A request without a clock note is sent unchanged.
+        """
         body, note = request["body"], request.get("clock")
         if not note:
             return body
@@ -57,7 +61,10 @@ class ClockCorrection:
         return self._own
 
     def _settled_offset(self, note: ClockNote, client: Client) -> float | None:
-        """The first process to send one of this clock's requests decides for all of them."""
+        """Return the offset to use for a clock's spooled requests.
+
+        The first process to send one of them fixes the offset for all of them.
+        """
         if note["id"] not in self._settled:
             folder = self._directory / "clocks" / note["id"]
             decision = _read_decision(folder)
@@ -67,7 +74,7 @@ class ClockCorrection:
         return self._settled[note["id"]]
 
     def _estimate(self, note: ClockNote, client: Client) -> float | None:
-        """The storage's clock, which both processes have read, links that clock to this one."""
+        """Estimate another process's offset from the storage's clock, which both have read."""
         ours, own = client.measured_offset(), self._unmeasured()
         if ours is None:
             return None
@@ -75,7 +82,8 @@ class ClockCorrection:
             gap = note["to_storage"] - own["to_storage"]
             if abs(gap) > RESOLUTION_SECONDS:
                 return float(round(ours + gap, 3))
-        # No gap proves little on another node: Lustre and GPFS date a file by its writer's clock.
+        # On another node a gap of zero proves little: Lustre and GPFS timestamp a file by its
+        # writer's clock.
         return ours if note["node"] == own["node"] or own["to_storage"] else None
 
 
@@ -87,7 +95,10 @@ def _read_decision(folder: Path) -> dict[str, Any] | None:
 
 
 def _decide(folder: Path, decision: dict[str, Any]) -> dict[str, Any]:
-    """Store it, unless another process was quicker: no rename replaces a folder that is full."""
+    """Store the offset, unless another process stored one first.
+
+    A rename cannot replace a non-empty directory, so only the first writer succeeds.
+    """
     draft = folder.with_name(f".{uuid.uuid4().hex}")
     with suppress(OSError):
         write_record(draft / "offset.json", decision)

@@ -12,7 +12,7 @@ class NoSafeCheckpoint(ResumeError):
 
 
 class ResumeUndecided(ResumeError):
-    """Nobody could say where to resume. That is not the same as having no checkpoint."""
+    """The resume point could not be determined. This is not the same as having no checkpoint."""
 
 
 class StartRefused(ResumeError):

@@ -24,7 +24,10 @@ class OfflineIndex:
         self._lock = threading.Lock()
 
     def read(self) -> dict[str, Any]:
-        """`lineage` is newest first. `heard_at` is None if no registry was ever heard."""
+        """Read the index.
+
+        `lineage` is newest first; `heard_at` is None if no registry ever answered.
+        """
         blank: dict[str, Any] = {"heard_at": None, "outcome": "empty", "lineage": []}
         return read_record(self.path) or blank
 
@@ -40,7 +43,10 @@ class OfflineIndex:
         self._change(lambda notes: notes.update(told=told))
 
     def resumed(self, checkpoint: dict[str, Any] | None) -> None:
-        """What is newer than this checkpoint now lies on an abandoned branch."""
+        """Record a resume from this checkpoint.
+
+        Newer checkpoints are now on an abandoned branch.
+        """
 
         def cut(notes: dict[str, Any]) -> None:
             notes["tainted_since"] = None
@@ -59,7 +65,10 @@ class OfflineIndex:
         self._change(cut)
 
     def offered(self, checkpoint: dict[str, Any]) -> None:
-        """The registry's choice, which no job need have taken: newer saves stay on the list."""
+        """Record the registry's choice.
+
+        Newer saves stay listed, because a job may not have resumed from it.
+        """
         if all(entry["id"] != checkpoint["id"] for entry in self.read()["lineage"]):
             self.resumed(checkpoint)
 
@@ -77,7 +86,7 @@ class OfflineIndex:
         self._change(add)
 
     def taint_since(self, moment: float) -> None:
-        """What this start has saved since then, by its own clock, is tainted."""
+        """Mark as tainted what this attempt has saved since the given time, by its own clock."""
 
         def mark(notes: dict[str, Any]) -> None:
             notes["tainted_since"] = min(moment, notes.get("tainted_since") or moment)
@@ -86,7 +95,10 @@ class OfflineIndex:
         self._change(mark)
 
     def learn(self, checkpoints: Iterable[dict[str, Any]]) -> None:
-        """Take over the registry's doubts. Only its answer to a resume lifts one."""
+        """Record which checkpoints the registry considers suspect.
+
+        Only the registry's answer to a resume request clears such a mark.
+        """
         doubts = {each["id"]: reason for each in checkpoints if (reason := doubt_about(each))}
 
         def mark(notes: dict[str, Any]) -> None:
@@ -108,7 +120,7 @@ class OfflineIndex:
                 try:
                     notes = self.read()
                 except UnreadableRecord as error:
-                    logger.warning("%s It is begun anew.", error)
+                    logger.warning("%s Starting a new offline index.", error)
                     notes = {"heard_at": None, "outcome": "undecided", "lineage": []}
                 change(notes)
                 write_record(self.path, notes)
@@ -117,7 +129,7 @@ class OfflineIndex:
 
 
 def doubt_about(checkpoint: dict[str, Any]) -> str | None:
-    """Why the registry's record forbids a resume, short of a verification still to come."""
+    """Return why the registry's record forbids a resume. A pending verification does not count."""
     if checkpoint.get("tainted"):
         return "tainted"
     if checkpoint.get("drill") == "failed":

@@ -16,7 +16,7 @@ from trainkeep.times import parse_duration
 
 logger = logging.getLogger("trainkeep")
 
-# While the server is away, heartbeats are gathered into fewer, larger requests.
+# While the server is unreachable, heartbeats are gathered into fewer, larger requests.
 _BEAT_SECONDS_IN_AN_OUTAGE = 60.0
 
 
@@ -46,7 +46,7 @@ class Reporter:
             ).start()
 
     def clock_note(self) -> ClockNote | None:
-        """To keep with a request that another process may have to send again."""
+        """Return the clock note to store with a request that another process may have to resend."""
         return self.spool.clock.note(self.client) if self.client else None
 
     def send(
@@ -68,7 +68,7 @@ class Reporter:
 
     def open_attempt(self, **fields: Any) -> None:
         self.attempt = fields["id"]
-        # All that follows names the attempt, and would be refused without it.
+        # Every later request names the attempt, and would be refused if this one had not arrived.
         self.send("POST", route("runs", self.run, "attempts"), is_vital=True, **fields)
 
     def update_attempt(self, **fields: Any) -> None:
@@ -143,5 +143,7 @@ class Reporter:
             self._failing = True
         else:
             if self._failing:
-                logger.warning("The server answers again, and the spool is empty.")
+                logger.warning(
+                    "The server is reachable again, and all spooled events are delivered."
+                )
             self._failing = False

@@ -8,14 +8,14 @@ from trainkeep.api.run_context import checked_run_name, is_switched_on
 from trainkeep.distributed import launch
 from trainkeep.errors import TrainkeepError
 
-# `trainkeep run` hands its command a name in TRAINKEEP_RUN, and here the one that it only inferred.
+# `trainkeep run` passes the run name in TRAINKEEP_RUN, and also here if it only inferred the name.
 INFERRED_VARIABLE = "TRAINKEEP_INFERRED_RUN"
 
 
 @dataclass(frozen=True)
 class RunName:
     name: str
-    # Nobody chose it: it is the job's name, which another job may have had before.
+    # The user gave no name, so this is the job's name, which an earlier job may also have had.
     is_inferred: bool = False
     # The name that was given, if this array task's id had to be added to it.
     array_run: str | None = None

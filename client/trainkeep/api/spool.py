@@ -14,7 +14,7 @@ from trainkeep.api.disk import UnreadableRecord, read_record, write_record
 
 logger = logging.getLogger("trainkeep")
 
-# How long a request may fail on a server that answers others. Less than a resume waits.
+# How long to retry a request that fails while others succeed. Shorter than a resume's wait.
 _PATIENCE_SECONDS = 30.0
 
 
@@ -45,10 +45,10 @@ class Spool:
         is_vital: bool = False,
         clock: ClockNote | None = None,
     ) -> None:
-        """Never fails: while the disk is full or away, requests wait in memory.
+        """Queue a request. Never raises: while the disk is full or unavailable, it waits in memory.
 
-        Nothing overtakes a vital request, however long the server fails on it. `clock` describes
-        the clock that the times in the body were read from.
+        No later request is sent before a vital one, however long the server keeps failing on it.
+        `clock` describes the clock that the times in the body were read from.
         """
         with self._writing:
             self._unwritten.append(
@@ -112,7 +112,9 @@ class Spool:
         except RequestFailed as failure:
             if request.get("is_vital"):
                 file = self.directory / name
-                raise RequestFailed(f"{failure} Nothing may overtake {file}") from failure
+                raise RequestFailed(
+                    f"{failure} Later requests wait until this one is delivered: {file}"
+                ) from failure
             if not self._is_hopeless(client, request, name):
                 raise
             self._set_aside(request, name, str(failure))

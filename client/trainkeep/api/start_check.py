@@ -35,7 +35,7 @@ class StartCheck:
         }
 
     def run(self) -> None:
-        """Raises StartRefused. A server that cannot be asked refuses nothing."""
+        """Raise StartRefused if the server refuses the start. An unreachable server allows it."""
         if self._has_passed or self._context.client is None:
             return
         client = self._context.client.with_timeout(_REQUEST_SECONDS)

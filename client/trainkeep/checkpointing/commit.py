@@ -47,7 +47,10 @@ class Checkpoint:
     _done: "Future[Any]" = field(default_factory=Future, repr=False)
 
     def wait(self) -> None:
-        """Return once this rank's part is done; on rank 0, once the whole is. Or raise why not."""
+        """Wait until this rank's part is complete, or on rank 0 the whole checkpoint.
+
+        Raises the error if completing it failed.
+        """
         self._done.result()
 
 
@@ -55,7 +58,7 @@ class Checkpoint:
 class Draft:
     """How the files of a checkpoint, or of a copy, come to be complete."""
 
-    # Where they are now. If that is not their URI, they are moved there once they are whole.
+    # Where the files are now. If that is not their URI, they are moved there once complete.
     source: str
     finish_writing: Callable[[], None] = lambda: None
     on_nodes: bool = False
@@ -73,7 +76,7 @@ class Committer:
         self._under_way: set[str] = set()
 
     def commit(self, checkpoint: Checkpoint, draft: Draft, fields: dict[str, Any]) -> None:
-        """`fields` join the registration."""
+        """Complete and register a checkpoint. `fields` are added to the registration."""
         body = {
             "id": checkpoint.id,
             "run": self._context.run,
@@ -105,7 +108,7 @@ class Committer:
         return self._thread.drain(timeout)
 
     def wait_for(self, uri: str) -> None:
-        """Before the trainer overwrites or removes what may still be being hashed."""
+        """Wait for hashing to end, before the trainer overwrites or removes the files."""
         if uri in self._under_way:
             self.wait()
 
@@ -125,7 +128,11 @@ class Committer:
         except Exception as error:
             if not ours and isinstance(error, NotFound | Changed):
                 # The trainer rotated or replaced it first. That is no fault.
-                logger.warning("%s went before it could be registered: %s", checkpoint.uri, error)
+                logger.warning(
+                    "%s was removed or replaced before it could be registered: %s",
+                    checkpoint.uri,
+                    error,
+                )
             elif self._ranks.is_first:
                 self._report_failure(checkpoint, error)
             if self._ranks.is_first:
@@ -150,7 +157,7 @@ class Committer:
     def _receipts(
         self, topic: str, own_part: Callable[[], list[FileRecord] | None]
     ) -> list[dict[str, Any]]:
-        """On rank 0, every rank's files. A failure on one rank is a failure of the whole."""
+        """On rank 0, collect every rank's file list. A failure on one rank fails the checkpoint."""
         failure = None
         try:
             self._ranks.post(topic, {"files": [record.to_dict() for record in own_part() or ()]})
@@ -192,7 +199,7 @@ class Committer:
         return hash_files(draft.source)
 
     def _secure(self, checkpoint: Checkpoint, draft: Draft, paths: list[str]) -> list[FileRecord]:
-        """Hash these files and, if they are ours, make them durable."""
+        """Hash these files and, if trainkeep wrote them, flush them to disk."""
         records = hash_files(draft.source, paths, threads=2)
         for path in paths if draft.source != checkpoint.uri else []:
             if is_s3(checkpoint.uri):
@@ -256,7 +263,7 @@ def _upload(file: Path, uri: str, path: str) -> None:
 
 
 def _publish(checkpoint: Checkpoint, staging: Path, records: list[FileRecord]) -> None:
-    """The one step before which there is no checkpoint, and after which there is a whole one."""
+    """Publish the checkpoint in one step, so that it is either absent or complete."""
     manifest = write_manifest(staging, records, {"id": checkpoint.id, "step": checkpoint.step})
     if is_s3(checkpoint.uri):
         _upload(manifest, checkpoint.uri, MANIFEST_NAME)

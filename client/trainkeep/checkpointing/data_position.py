@@ -1,4 +1,4 @@
-"""Where one rank stands in its data, across epochs and restarts."""
+"""One rank's position in its data, across epochs and restarts."""
 
 import logging
 from collections.abc import Iterator
@@ -46,8 +46,8 @@ class DataPosition:
             not self._micro_batch or global_batch_size % (self._micro_batch * self._replicas)
         ):
             raise TrainkeepError(
-                f"global_batch_size={global_batch_size} is no multiple of the loader's batch size "
-                f"({self._micro_batch}) times the {self._replicas} data-parallel ranks."
+                f"global_batch_size={global_batch_size} is not a multiple of the loader's batch "
+                f"size ({self._micro_batch}) times the {self._replicas} data-parallel ranks."
             )
         if not self._is_stateful:
             logger.warning(
@@ -72,7 +72,7 @@ class DataPosition:
                 barren_epochs = 0
                 self._drawn += 1
                 yield batch
-            # One can be empty in good order: a resume just after an epoch's last batch.
+            # One empty epoch is normal: it follows a resume just after an epoch's last batch.
             if barren_epochs > 1:
                 raise TrainkeepError("The loader yields no batches.")
             self._earlier_batches += self._drawn
@@ -139,7 +139,10 @@ class DataPosition:
             self.loader.generator.set_state(state["generator"])
 
     def skip_to_next_epoch(self, state: dict[str, Any], step: int) -> None:
-        """For a position that does not fit: see no sample twice in an epoch, and count on."""
+        """Start the next epoch when the saved position does not fit this loader.
+
+        No sample is then seen twice in an epoch, and counting continues.
+        """
         self.epoch = state["epoch"] + 1
         if self._global_batch and self._micro_batch:
             per_step = self._global_batch // (self._micro_batch * self._replicas)

@@ -37,7 +37,7 @@ class Team(Protocol):
 
 
 class Alone:
-    """A team of one, for commands."""
+    """A team with a single process, used by the command-line tools."""
 
     rank, size = 0, 1
 
@@ -69,7 +69,10 @@ def wait_for_turn(point: ResumePoint, node: str) -> None:
 
 
 def problem_with(point: ResumePoint, team: Team, reporter: Reporter, scratch: Path) -> str | None:
-    """A collective. S3 is fetched into `scratch`, which must be the same within a node."""
+    """Check the digests and return the problem found, if any. This is a collective.
+
+    S3 is fetched into `scratch`, which must be the same for all ranks of a node.
+    """
     inspections: list[Inspection] = team.on_each(lambda: _inspect(point, team, scratch))
     problem = next(
         (f"{each.problem} (on {each.node})" for each in inspections if each.problem), None
@@ -103,7 +106,10 @@ def local_path(point: ResumePoint, scratch: Path) -> Path:
 
 
 def choose_for_command(resolver: Resolver, reporter: Reporter) -> ResumePoint | None:
-    """For a trainer that checks nothing itself: check here what the registry could not."""
+    """Choose the resume point for a trainer that checks nothing itself.
+
+    Whatever the registry could not check is checked here.
+    """
     while (point := resolver.choose()) and (point.check_on_load or point.hosts):
         problem = problem_with(point, Alone(), reporter, Path())
         if problem is None:

@@ -1,4 +1,4 @@
-"""Closes the gap between a checkpoint's becoming whole and its registration's being spooled."""
+"""Recovers checkpoints that were completed, but whose registration was not yet spooled."""
 
 import logging
 from collections import defaultdict
@@ -42,7 +42,10 @@ def register(context: RunContext, pending: dict[str, Any]) -> None:
 def report_shards(
     context: RunContext, checkpoint: str, copy: str, files: list[dict[str, Any]]
 ) -> None:
-    """No worker can read a node's own disk, so what each host found there is the verification."""
+    """Report what each host found on its own disk.
+
+    Workers cannot read node-local copies, so these reports serve as the verification.
+    """
     by_host = defaultdict(list)
     for each in files:
         if "host" in each:
@@ -52,9 +55,10 @@ def report_shards(
 
 
 def recover(context: RunContext, *, is_new_start: bool = False) -> None:
-    """Register what a killed trainer completed and had no time to report.
+    """Register checkpoints that a killed trainer completed but had no time to report.
 
-    Only a new start forgets the rest: to a bystander, a save under way looks the same.
+    Only a new start discards the notes of incomplete saves: any other process cannot tell them from
+    a save that is still in progress.
     """
     for path in sorted((context.home / "intents").glob("[!.]*.json")):
         try:

@@ -19,7 +19,7 @@ _LAST_VERIFICATION_SECONDS = 10.0
 
 
 class PostSaveSync:
-    """None of it is urgent: what fails is tried again after the next save."""
+    """Syncs with the registry after a save. Whatever fails is retried after the next save."""
 
     def __init__(
         self, context: RunContext, directory: str, *, rotate: bool, ask_interval: bool
@@ -82,18 +82,19 @@ class PostSaveSync:
             pause = min(pause * 1.5, 60)
 
     def _remove(self, checkpoint: str, uri: str) -> None:
-        """Only what this client wrote, in this job's directory, and only its listed files."""
+        """Delete a checkpoint's listed files, if this client wrote it in this job's directory."""
         if uri.rpartition("/")[0] != self._directory or not (is_s3(uri) or Path(uri).exists()):
             return
         manifest = read_manifest(uri)
         if manifest is None or manifest.metadata.get("id") != checkpoint:
             return
         self._context.reporter.rotated(uri)
-        # Until the registry knows, it may still offer this checkpoint; the spool sees to that.
+        # The registry may offer this checkpoint until it learns of the deletion, so flush the
+        # spool.
         self._context.reporter.flush(30.0)
         try:
             open_location(uri).delete([*(record.path for record in manifest.files), MANIFEST_NAME])
         except (TrainkeepError, OSError):
-            # If the files are still whole, the registry must not go on calling them deleted.
+            # If the files are still intact, the registry must not keep them marked as deleted.
             self._context.reporter.send("POST", route("checkpoints", checkpoint, "verify"))
             raise

@@ -1,4 +1,4 @@
-"""Where to resume: the one question for which a job waits."""
+"""Decides where to resume. This is the only request for which a job waits."""
 
 import logging
 import time
@@ -92,7 +92,7 @@ class Resolver:
             raise ResumeUndecided(f"Cannot learn where to resume. {error}") from error
 
     def reject(self, point: ResumePoint, problem: str) -> None:
-        """The choice did not survive its check on load: have the registry look again."""
+        """Ask the registry to verify a checkpoint again after it failed its check on load."""
         logger.warning("Not resuming from %s: %s", point.uri, problem)
         self._damaged[point.id, point.uri] = problem
         if not point.hosts:  # The nodes' reports speak for those.
@@ -118,13 +118,13 @@ class Resolver:
             logger.warning("%s is not registered, so this attempt names no parent.", uri)
             return ResumePoint(uri)
         if doubt := doubt_about(record) or record.get("suspect"):
-            logger.warning("Resuming from %s as told, although it is %s.", uri, doubt)
+            logger.warning("Resuming from %s as requested, although it is %s.", uri, doubt)
         if (bases := _bases_of(record, known)) is None:
             raise ResumeUndecided(f"{uri} is differential, and its base cannot be looked up.")
         return ResumePoint.of(record, bases)
 
     def is_still_at(self, origin: str) -> bool:
-        """Whether it is certain that the job which was told to begin there has saved nothing."""
+        """Whether it is certain that the job has saved nothing since it was told to start there."""
         told = self._context.offline_index.read().get("told")
         if not told or told["origin"] != origin:
             return False
@@ -177,7 +177,7 @@ class Resolver:
         return point
 
     def _settled_answer(self, client: Client) -> dict[str, Any]:
-        """Ask until nothing newer is pending, or time is up."""
+        """Ask the registry until no newer checkpoint awaits verification, or the wait times out."""
         deadline = time.monotonic() + self._wait
         pause = 0.1
         while True:
@@ -233,7 +233,10 @@ class Resolver:
         return point
 
     def _pending_but_sound(self, client: Client, answer: dict[str, Any]) -> ResumePoint | None:
-        """No worker came in time, so do its job here rather than throw the newest work away."""
+        """Verify a pending checkpoint locally, since no worker did so in time.
+
+        Skipping it would throw away the newest work.
+        """
         for skipped in _pending(answer) if self._verify_locally else []:
             record = _in_full(client, skipped)
             spread = record.get("base") or any(each.get("host") for each in record["files"])
@@ -247,7 +250,7 @@ class Resolver:
         if notes["heard_at"]:
             logger.warning(
                 "Choosing without the registry, from what it said %s ago. "
-                "A checkpoint that was tainted since then will be taken for sound.",
+                "A checkpoint that was tainted since then will be treated as safe.",
                 _age(max(0.0, time.time() - notes["heard_at"])),
             )
         skipped, known = [], {entry["id"]: entry for entry in notes["lineage"]}
@@ -282,7 +285,7 @@ def _in_full(client: Client, checkpoint: dict[str, Any]) -> dict[str, Any]:
 
 
 def _bases_of(record: dict[str, Any], known: dict[str, Any]) -> list[dict[str, Any]] | None:
-    """Oldest first. None if one of them is not among the known checkpoints."""
+    """Return a checkpoint's bases, oldest first, or None if one of them is not known."""
     chain = [record]
     while base := chain[0]["base"]:
         if base not in known:

@@ -13,19 +13,19 @@ from trainkeep.storage import normalize_uri
 
 logger = logging.getLogger("trainkeep")
 
-# The most safe checkpoints that are spared, beside pinned ones.
+# The maximum number of safe checkpoints kept from rotation, in addition to pinned ones.
 LAST_SAFE = 3
-# While the registry is away, this many more are held back, so that the disk cannot fill up.
+# While the registry is unreachable, at most this many more are kept, so the disk cannot fill up.
 _HELD_IN_AN_OUTAGE = 3
 
 
 def spared_by_registry(client: Client, run: str, last_safe: int) -> list[dict[str, Any]]:
-    """What is pinned, the last safe checkpoints and so on, the most important first."""
+    """Return what the registry wants kept (pinned, last safe and so on), most important first."""
     return list(client.get(route("runs", run, "retention", "spare"), last_safe=last_safe)["spare"])
 
 
 class GuardedRotation:
-    """Holds the checkpoints that the framework wants gone, until each is known not to be needed.
+    """Defers the framework's deletion of each checkpoint until it is known not to be needed.
 
     The list is kept on disk, so that the next attempt removes what this one had to spare.
     """
@@ -48,27 +48,33 @@ class GuardedRotation:
             self._unwanted = list(dict.fromkeys([*(() if only_these else self._unwanted), *uris]))
 
     def keep(self, uri: str) -> None:
-        """The framework is about to save there again."""
+        """Cancel the deferred deletion of a path that the framework is about to save to again."""
         with self._lock:
             if uri in self._unwanted:
                 self._unwanted.remove(uri)
                 self._store()
 
     def settle(self, client: Client) -> bool:
-        """Remove what may go. Says whether more may go once a verification has ended."""
+        """Delete what is no longer needed.
+
+        Returns whether more may be deleted once a verification has ended.
+        """
         asked_about = list(self._unwanted)
         if not asked_about:
             return False
         spared = spared_by_registry(client, self._context.run, self._last_safe)
         reasons = {normalize_uri(each["uri"]): each["reason"] for each in spared}
         for uri in reasons.keys() & set(asked_about) - self._spared.keys():
-            logger.info("Rotation spares %s for now: %s.", uri, reasons[uri])
+            logger.info("Rotation keeps %s for now: %s.", uri, reasons[uri])
         self._spared = reasons
         self._remove_all([uri for uri in asked_about if uri not in reasons])
         return bool(self._unwanted) and any(each["status"] == "pending" for each in spared)
 
     def settle_offline(self) -> None:
-        """Go by the last answer. Of the others the oldest stay, since they may predate a fault."""
+        """Rotate by the registry's last answer.
+
+        Of the other checkpoints the oldest are kept, since they may predate a fault.
+        """
         unknown = [uri for uri in self._unwanted if uri not in self._spared]
         self._remove_all(unknown[_HELD_IN_AN_OUTAGE:])
 

@@ -37,7 +37,7 @@ class Saver:
         self.committer = Committer(context, ranks, after_commit=post_save.request)
 
     def new_id(self) -> str:
-        """The same on every rank, with no exchange."""
+        """Return a new checkpoint id that is the same on every rank, without communication."""
         self._ids = uuid.uuid5(self._ids, "next")
         return str(self._ids)
 
@@ -77,7 +77,7 @@ class Saver:
         return self._context.client is not None
 
     def discard(self, uris: Iterable[str], *, only_these: bool = False) -> None:
-        """Remove these once the registry knows of the latest save, unless it needs them."""
+        """Delete these once the registry knows of the latest save, unless it needs them."""
         if rotation := self._post_save.rotation:
             rotation.discard(uris, only_these=only_these)
             self.committer.in_order(self._post_save.request)

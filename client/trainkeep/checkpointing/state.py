@@ -64,7 +64,7 @@ class State:
     def write(
         self, directory: Path, step: int, checkpoint: str, *, in_background: bool
     ) -> Callable[[], None]:
-        """Capture the state. What this returns finishes the writing, and may run on any thread."""
+        """Capture the state, and return a function that finishes writing it on any thread."""
         if self._may_be_split and self._ranks.size > 1:
             self._require_replicas()
         for optimizer in self._optimizers:
@@ -118,8 +118,8 @@ class State:
         held = self._ranks.gather(bytes_digest(repr(weight_digests(self._model)).encode()))
         if others := [rank for rank, digest in enumerate(held) if digest != held[0]]:
             raise SaveFailed(
-                f"Rank {others[0]} holds other weights than rank 0, and the model is neither FSDP "
-                "nor made of DTensors. Save it yourself, with Session.register() and load=."
+                f"Rank {others[0]} has different weights from rank 0, and the model is neither "
+                "FSDP nor made of DTensors. Save it yourself, with Session.register() and load=."
             )
         self._may_be_split = False
 
@@ -249,7 +249,7 @@ class State:
         from torch.distributed.checkpoint.state_dict import set_state_dict
 
         with warnings.catch_warnings():
-            # Making room for the optimizer's state takes an empty step, which schedulers notice.
+            # Allocating the optimizer's state takes an empty step, which schedulers warn about.
             warnings.filterwarnings("ignore", message=".*lr_scheduler.step.*")
             shards = self._shards()
         dcp.load(shards, checkpoint_id=directory)

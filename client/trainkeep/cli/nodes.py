@@ -5,7 +5,7 @@ import json
 
 from trainkeep.api.client import Client
 
-# As for `resume`: there was no answer.
+# The same status as `trainkeep resume` uses when the server does not answer.
 ERROR_STATUS = 2
 _UNFIT = ("suspect", "quarantined", "in_repair", "retired")
 

@@ -28,7 +28,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     context = open_context(args.run, args)
-    # A mere question leaves no files in the working directory.
+    # A read-only query must not leave files in the working directory.
     context.offline_index.is_read_only = not (args.checkpoint_dir or context.home.exists())
     resolver = make_resolver(context, args.nodes, args)
     try:

@@ -35,14 +35,14 @@ def configure(parser: argparse.ArgumentParser) -> None:
         type=parse_duration,
         default=5.0,
         metavar="TIME",
-        help="between looks under --watch (default: 5s)",
+        help="time between scans under --watch (default: 5s)",
     )
     parser.add_argument(
         "--settle",
         type=parse_duration,
         default=5.0,
         metavar="TIME",
-        help="how long a save that looks whole must lie unchanged (default: 5s)",
+        help="how long a save that looks complete must stay unchanged (default: 5s)",
     )
 
 
@@ -94,7 +94,7 @@ def _hard_links(client: "Client", args: argparse.Namespace) -> "HardLinks | None
 
 
 def _watch(registrar: "Registrar", interval: float) -> None:
-    """Returns on SIGTERM, so that the job's last checkpoint still gets a look."""
+    """Scan repeatedly. Returns on SIGTERM, so that the job's last checkpoint is still scanned."""
     from trainkeep.api.client import ServerUnavailable
     from trainkeep.storage import NotFound, Unreachable
 

@@ -28,7 +28,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--memory", type=int, metavar="MIB", help="memory to test (80%% of a GPU's, 256 on a CPU)"
     )
-    parser.add_argument("--offline", action="store_true", help="do not ask or tell the server")
+    parser.add_argument("--offline", action="store_true", help="do not contact the server")
     parser.add_argument("--inject", action="store_true", help="flip a bit, for a game day")
     parser.add_argument("--json", action="store_true", help="print one JSON object")
 

@@ -18,7 +18,7 @@ from trainkeep.diagnose.signatures import (
 )
 
 _AUTOMATON_MEMORY = 48 * 2**20
-# The automaton may take this long, and beyond that as long as the prefilter would at its best.
+# The automaton gets this long to warm up, plus the time that the prefilter would take at best.
 _WARM_UP_SECONDS = 0.15
 _SECONDS_A_BYTE = 40e-9
 _TRIAL_BYTES = 2048
@@ -34,7 +34,7 @@ class Catalogue:
         self._own = _pattern_set(own) if own else None
 
     def matching(self, text: bytes) -> list[Signature]:
-        """Return the signatures whose pattern is in `text`, the one that knows best first."""
+        """Return the signatures whose pattern is in `text`, in order of precedence."""
         found = _builtin_set().matching(text)
         if not self._own:
             return found
@@ -74,7 +74,10 @@ class PatternSet:
         return [self._signatures[index] for index in sorted(found or ())]
 
     def _try_in_pieces(self, text: bytes) -> None:
-        """A run cannot be interrupted, and a whole block of new wording would take a second."""
+        """Match a block in pieces.
+
+        A match cannot be interrupted, and a whole block of new wording would take a second.
+        """
         for start in range(0, len(text), _TRIAL_BYTES):
             if self._seconds_behind > _WARM_UP_SECONDS:
                 self._keeps_pace = False
@@ -91,7 +94,10 @@ class PatternSet:
 
     @cached_property
     def _prefilter(self) -> Any:
-        """None if the patterns' literals outgrow it, as its memory cannot be raised."""
+        """Build the prefilter.
+
+        Returns None if the patterns' literals exceed its memory limit, which cannot be raised.
+        """
         prefilter, options = re2.Filter(), engine_options(PATTERN_MEMORY)
         try:
             for signature in self._signatures:

@@ -1,4 +1,4 @@
-"""From a job's first failure down to what explains it."""
+"""Traces a job's first failure back to its root cause."""
 
 import re
 from datetime import timedelta
@@ -24,7 +24,7 @@ def explain(events: list[Event], earlier: list[Event]) -> list[Event]:
     first = next((e for e in events if e.role in FAILURES and e.role != "echo"), None)
     first = first or next((e for e in events if e.role == "echo"), None)
     if not first:
-        # That steps slowed says that something is wrong; another line may say what.
+        # A slowdown only shows that something is wrong; another line may name the cause.
         warnings = [event for event in events if event.role == "warning"]
         return sorted(warnings, key=_doubt)[:1]
     chain, known = [first], earlier + events
@@ -51,7 +51,7 @@ def _vague(event: Event) -> bool:
 def _explains(event: Event, effect: Event) -> bool:
     if not event.signature.names_cause or event.signature.id == effect.signature.id:
         return False
-    # Loose words are too weak to overrule a line that says anything itself.
+    # A match on keywords alone is too weak to overrule a line that names a cause itself.
     telling = effect.cause not in ("unknown", "hang") or effect.signature.explained_by
     weighty = event.signature.blames_writer or event.cause == "gpu_oom"
     if event.loose and (event.cause == "unknown" or (telling and not weighty)):
@@ -75,7 +75,7 @@ def _is_aftermath(event: Event, effect: Event, timed_out: set[int | None]) -> bo
     elsewhere = (event.file, event.section) != (effect.file, effect.section)
     # The rank that the others waited for is the one that did not time out.
     awaited = event.signature.fallback and event.writer_rank not in {None, *timed_out}
-    # What a job that crashed never wrote, the next command misses.
+    # A file that a crashed job never wrote makes the next command fail as well.
     late = event.signature.teardown or (effect.role != "timeout" and "No such file" in event.text)
     return late and not elsewhere and not (effect.role == "timeout" and awaited)
 
@@ -89,7 +89,7 @@ def _doubt(event: Event) -> int:
 
 
 def _silence(end: Event, events: list[Event]) -> list[Event]:
-    """A job that meets its time limit long after its last step had hung."""
+    """Detect a hang: the job reached its time limit long after its last step."""
     steps = [event for event in events if event.role == "progress" and event.time]
     times = sorted({event.time for event in steps if event.time})
     if end.signature.id != "time-limit" or not end.time or len(times) < 2:
@@ -104,7 +104,7 @@ def _silence(end: Event, events: list[Event]) -> list[Event]:
 
 
 def _recurrence(root: Event, events: list[Event]) -> list[Event]:
-    """A bug strikes whichever GPU runs it; a bad GPU fails under one process after another."""
+    """Detect a bad GPU: it fails under one process after another, whereas a bug hits any GPU."""
     faults = [event for event in events if event.signature.id == "xid-application"]
     places = [(e.writer, *m.groups()) for e in faults if (m := _XID_PLACE.search(e.text))]
     gpus, processes = {place[:2] for place in places}, {place[2] for place in places}

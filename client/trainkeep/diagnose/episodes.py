@@ -24,7 +24,7 @@ _EVENTS_AT_EACH_END = 100
 class Episode:
     host: str | None
     diagnosis: Diagnosis
-    # Of a flood, only its first and its last lines.
+    # If a message floods the log, only its first and last lines are kept.
     events: list[Event]
 
 

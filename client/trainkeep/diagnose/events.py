@@ -1,4 +1,4 @@
-"""A line that means something, with who wrote it and when."""
+"""A log line that matched a signature, with its writer and its time."""
 
 from dataclasses import dataclass, replace
 from datetime import datetime
@@ -22,7 +22,7 @@ class Event:
     matched: str = ""
     writer: str | None = None
     writer_rank: int | None = None
-    # Whom the line itself accuses.
+    # The culprit that the line itself names.
     accused: str | None = None
     accused_rank: int | None = None
     # Its own time stamp, or else that of the nearest line above.
@@ -41,7 +41,7 @@ class Event:
 
     @property
     def loose(self) -> bool:
-        """Whether only its topic is known, and not that it stopped anything."""
+        """Whether only the line's topic is known, with no sign that it stopped the job."""
         return self.signature.fallback and self.role in ("warning", "notice")
 
     def read_as(self, signature: Signature) -> "Event":

@@ -18,11 +18,11 @@ from trainkeep.diagnose.trends import find_trends
 
 _EVENTS_AT_EACH_END = 40
 _STAMP_LINES = 100
-# That a line is routine, or a step, says nothing against an error printed on it too.
+# Roles that do not rule out an error printed on the same line.
 _BACKGROUND = ("handled", "progress", "routine")
 _OPTIONAL = ("software", "unknown", "checkpoint", "dataloader")
 _EXCEPTIONS = ("exception", "exception-relayed")
-# The roles that say less of a line than its topic does.
+# Roles that are less informative than a line's topic.
 _VAGUE = ("handled", "routine")
 
 
@@ -64,7 +64,7 @@ class Excerpt:
         return [event for _, event in sorted(events, key=lambda pair: pair[0])]
 
     def hits(self, catalogue: Catalogue) -> Iterator[Hit]:
-        """Yield each line that has a signature, with the one that speaks for it."""
+        """Yield each line that matches a signature, with the signature that takes precedence."""
         for position, line in enumerate(self._lines):
             text = searchable(line.text)
             fitting = [s for s in catalogue.matching(text) if self._fits(s, position, text)]
@@ -76,7 +76,7 @@ class Excerpt:
             if signature is None:
                 continue
             role = signature.role
-            # No program handles a broken GPU or its own eviction, whatever it says next.
+            # No program recovers from a broken GPU or its own eviction, whatever it logs next.
             final = signature.cause == "preemption" or (role == "fault" and signature.blames_writer)
             if any(s.role == "handled" for s in fitting) and role in FAILURES and not final:
                 exact = signature.names_cause and not signature.fallback
@@ -91,7 +91,7 @@ class Excerpt:
     def _worded(
         self, position: int, text: bytes, best: Signature | None, fitting: list[Signature]
     ) -> Hit | None:
-        """Read a line by its topic, unless a signature knows it better."""
+        """Classify a line by its topic, unless a more specific signature matches it."""
         raised = best is not None and best.id in _EXCEPTIONS
         if best and not raised and best.role not in _VAGUE and best.id != "error":
             return None
@@ -107,7 +107,7 @@ class Excerpt:
             return None
         if not any(signature.role == "handled" for signature in fitting):
             return Hit(position, topic, topic.role if raised else "warning")
-        # Programs only warn of these, as they can do nothing about them.
+        # Programs log these as mere warnings, because they cannot do anything about them.
         grave = topic.cause == "numerics" or (topic.blames_writer and topic.cause != "host_oom")
         return Hit(position, topic, "warning" if grave else "notice")
 
@@ -119,7 +119,7 @@ class Excerpt:
         return topic
 
     def _topic_nearby(self, position: int) -> Signature | None:
-        """An exception may say less than its next lines, its `assert` or the lines before it."""
+        """Find an exception's topic in its next lines, its `assert` or the lines before it."""
         context = self._context(position)
         message = " ".join(context.lines[-1:] + tracebacks.continuation(self._lines, position))
         clues = [(message, True), (f"AssertionError: {context.assertion}", True)]
@@ -197,7 +197,7 @@ def _read_groups(event: Event) -> None:
 
 
 def _near_failures(hits: list[Hit], lines: list[Line]) -> list[Hit]:
-    """Leave out a job's loose complaints that neither a failure nor the log's end soon follows."""
+    """Drop a job's keyword-only matches, unless a failure or the end of the log follows soon."""
     kept, failed, went_on, end = [], False, False, len(lines)
     for hit in reversed(hits):
         if hit.role in FAILURES:

@@ -1,4 +1,4 @@
-"""Lines that no signature knows: whether one complains, and of which part of the system."""
+"""Classifies lines that match no signature: whether they report a problem, and in what."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -16,7 +16,10 @@ from trainkeep.diagnose.signatures import (
 
 
 def topics_of(text: bytes, raised: bool) -> Iterator[Signature]:
-    """Yield the topics named in a line that complains, as an exception that was `raised` does."""
+    """Yield the topics named in a line that reports a problem.
+
+    A `raised` exception always reports one.
+    """
     words = _words("complaint")
     if raised or (
         compile_pattern(words.pattern).search(text)
@@ -33,7 +36,7 @@ def alarms(text: bytes) -> bool:
 
 @cache
 def topics() -> tuple[Signature, ...]:
-    """Return the topics, each ahead of those whose words say less."""
+    """Return the topics, the most specific first."""
     tables = _document()["signature"]
     return tuple(replace(signature_from({"role": "symptom", **t}), fallback=True) for t in tables)
 

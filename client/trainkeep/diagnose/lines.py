@@ -45,7 +45,7 @@ def searchable(text: str) -> bytes:
 
 
 def shape_of(text: str) -> str:
-    """Most lines differ only in their digits, so what is true of one shape can be remembered."""
+    """Return a line's form without its digits, as a cache key: most lines differ only in digits."""
     return text.translate(_NO_DIGITS)
 
 

@@ -1,4 +1,4 @@
-"""Faults that show only beside their peers: a table of ranks, hosts or GPUs with one row apart."""
+"""Finds faults by comparison with peers: one outlier in a table of ranks, hosts or GPUs."""
 
 import re
 from collections import defaultdict

@@ -24,7 +24,7 @@ MAX_PATTERN_LENGTH = 4000
 _MAX_PROGRAM_SIZE = 4000
 PATTERN_MEMORY = 2**21
 
-# Where several signatures match one line, the earliest role here speaks for it.
+# Where several signatures match one line, the one whose role comes first here wins.
 ROLES = (
     "benign",  # Looks alarming, and means nothing.
     "recovery",  # Ends the signatures that it `clears`.
@@ -32,7 +32,7 @@ ROLES = (
     "timeout",  # A collective gave up waiting: any other cause explains it.
     "symptom",  # Names a cause, unless one that it is `explained_by` is in the log too.
     "warning",  # Need not stop a job. Explains symptoms, and is the cause if nothing failed.
-    "notice",  # Explains symptoms, but alone is no fault.
+    "notice",  # Explains symptoms, but alone is not a fault.
     "echo",  # Follows any failure, so says only that there was one.
     "handled",  # The error on the same line was caught: it becomes a warning.
     "restart",  # The job was started again.
@@ -70,7 +70,7 @@ class Signature:
     clears: tuple[str, ...] = ()
     # Whether the machine that wrote the line is the one at fault; by default, for hardware.
     local: bool | None = None
-    # Speaks for a line only if no other signature does.
+    # Applies to a line only if no other signature matches it.
     fallback: bool = False
     # Also seen while a job is torn down, so it explains no failure that came before it.
     teardown: bool = False

@@ -1,4 +1,4 @@
-"""Put events in the order they happened, and set aside those that the job got over."""
+"""Puts events in the order they happened, and sets aside those that the job recovered from."""
 
 import re
 from collections import Counter, defaultdict
@@ -13,7 +13,7 @@ MILD = frozenset({"warning", "notice"})
 
 # Ranks buffer their output, so one step logged after a crash proves nothing.
 _STEPS_TO_RECOVER = 2
-# A collective waits 10 to 30 minutes: what passed longer ago is not what it waited for.
+# A collective waits 10 to 30 minutes, so an older event cannot be the cause of its timeout.
 _RECENT = timedelta(minutes=35)
 _STALE = timedelta(hours=3)
 _FLAPS = 3
@@ -26,11 +26,11 @@ _LAST = datetime.max.replace(tzinfo=timezone.utc)
 
 @dataclass
 class History:
-    # What the job had not got over when the log ended.
+    # Failures that the job had not recovered from when the log ended.
     standing: list[Event]
-    # Failures before a restart that never got going. They may explain that too.
+    # Failures before a restart that never began training. They may explain its failure too.
     before_restart: list[Event]
-    # Failures after which training went on. Hiccups that it rode out are in none of the three.
+    # Failures after which training went on. Transient errors are in none of the three lists.
     overcome: list[Event]
 
 
@@ -53,7 +53,7 @@ def sort_out(events: list[Event]) -> History:
     fates: dict[Event, str] = {}
     for own in by_file.values():
         fates |= _fates(own)
-    # A kernel log has no steps of its own, so another file's have to speak for it.
+    # A kernel log has no training steps, so those of another file show whether the job recovered.
     stepless = {name for name, own in by_file.items() if all(e.role != "progress" for e in own)}
     if len(by_file) > len(stepless) > 0:
         timed = [event for event in events if event.time]
@@ -76,7 +76,7 @@ def sort_out(events: list[Event]) -> History:
 
 
 def _fates(events: list[Event]) -> dict[Event, str]:
-    """Say what became of each event that does not stand, by what follows it."""
+    """Classify each event that is no longer in effect, by the lines that follow it."""
     fates = {}
     # The steps that follow. Lines with no step number are counted for each wording apart.
     seen: dict[str, set[str]] = defaultdict(set)
@@ -100,7 +100,7 @@ def _fates(events: list[Event]) -> dict[Event, str]:
             grave = event.role == "fault" or (event.role in FAILURES and "Error" in event.text)
             outlived = finished or steps >= (_STEPS_TO_RECOVER if grave else 1)
             if event.cause == "preemption" and event.role in FAILURES:
-                # A job trains on through the notice of its end, and saves in good order.
+                # A job keeps training after it is warned of its end, and then saves normally.
                 if restarted and (outlived or failed_again):
                     fates[event] = "passed"
             elif event in optional:
@@ -115,7 +115,10 @@ def _fates(events: list[Event]) -> dict[Event, str]:
 
 
 def _done_without(events: list[Event]) -> set[Event]:
-    """Return the missing commands and modules after which a job started up, to fail otherwise."""
+    """Return the missing commands and modules that the job started without.
+
+    The job then failed for another reason.
+    """
     found, calm, failed_otherwise = set(), 0, False
     for event in reversed(events):
         if event.role == "routine":
@@ -131,7 +134,7 @@ def _done_without(events: list[Event]) -> set[Event]:
 
 
 def _called_off(events: list[Event]) -> set[Event]:
-    """Return the events that a later line ended before anything failed, unless they keep coming."""
+    """Return the events that a later line resolved before any failure, unless they recur."""
     ended: set[Event] = set()
     pending: list[Event] = []
     for event in events:

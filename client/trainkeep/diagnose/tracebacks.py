@@ -74,7 +74,10 @@ def _warns(lines: Sequence[Line], position: int) -> bool:
 
 
 def _same_writer(lines: Sequence[Line], position: int, places: range) -> Iterator[int]:
-    """Yield the places that no other process wrote, until this one has long been silent."""
+    """Yield the positions of lines that no other process wrote.
+
+    Stops once this process has been silent for long.
+    """
     own, last = _WRITER.search(lines[position].text, 0, 100), position
     for place in places:
         if not 0 <= place < len(lines) or abs(place - last) > NEARBY:

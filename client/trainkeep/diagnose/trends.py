@@ -97,7 +97,7 @@ def find_trends(lines: Sequence[Line]) -> Iterator[Finding]:
     # No batch is so hard that it alone explains such a last loss.
     elif len(losses) > 2 and losses[-1][1] > 100 * max(1, *(loss for _, loss in losses[-20:-1])):
         yield Finding(losses[-1][0], _DIVERGED)
-    # Some trainers write 0 for a loss that is NaN. A loss that was learnt away falls gently.
+    # Some trainers write 0 for a loss that is NaN. A loss that really reaches 0 falls gradually.
     zeros = len(list(takewhile(lambda point: point[1] == 0, reversed(losses))))
     if 2 <= zeros < len(losses) and losses[-zeros - 1][1] > 0.1:
         yield Finding(losses[-zeros][0], _DIVERGED)
@@ -141,7 +141,7 @@ def _unnamed_paces(steps: list[tuple[int, str]]) -> Series:
 
 
 def _standstill(lines: Sequence[Line]) -> Iterator[Finding]:
-    """A monitor goes on reporting, at three different minutes, the same step."""
+    """Detect a stall: a monitor reports the same step at three different minutes."""
     step, first = None, 0
     minutes: set[str] = set()
     for position in range(max(0, len(lines) - 50), len(lines)):

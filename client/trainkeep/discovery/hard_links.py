@@ -1,4 +1,4 @@
-"""Keeps, by hard link, the checkpoints that a watched trainer's rotation must not cost the run."""
+"""Keeps needed checkpoints by hard link, so that a watched trainer's rotation cannot lose them."""
 
 import os
 import shutil
@@ -30,7 +30,7 @@ class HardLinks:
         self._root = self._directory / _KEPT / route(run)
 
     def update(self) -> None:
-        """Link what must be spared, and let go of the rest."""
+        """Link the checkpoints that must be kept, and remove the links of the others."""
         spared = spared_by_registry(self._client, self._run, LAST_SAFE)
         ours = [each for each in spared if is_within(normalize_uri(each["uri"]), self._uri)]
         wanted = {each["id"]: each for each in ours[: self._limit]}

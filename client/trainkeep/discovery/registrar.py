@@ -26,7 +26,8 @@ from trainkeep.storage import (
 from trainkeep.storage.uris import is_within
 
 _SAME_MOMENT = 0.001
-# In the metadata of a checkpoint whose time was corrected: no two scans measure the same offset.
+# The metadata key for the original file time of a checkpoint whose time was corrected. It is stored
+# because no two scans measure the same offset.
 _FILE_TIME = "trainkeep_file_time"
 
 
@@ -78,7 +79,10 @@ class Registrar:
         self.refusals = 0
 
     def sweep(self) -> float:
-        """Register and report what there is. Returns how long until another may have settled."""
+        """Register and report what is in the directory.
+
+        Returns the time until another save may be ready to register.
+        """
         location = open_location(self._uri)
         if location.is_file:
             raise StorageError(f"{self._uri} is a file: name the directory that holds it")
@@ -188,7 +192,11 @@ class Registrar:
         self._tell(candidate, f"registered as step {step}, {answer['id']}")
 
     def _was_saved_by_our_attempt(self, candidate: Candidate) -> bool:
-        """What an earlier attempt left must stay its own, or it would escape that one's taint."""
+        """Whether this attempt saved the checkpoint.
+
+        One that an earlier attempt saved must stay with that attempt, or it would escape that
+        attempt's taint.
+        """
         if not self._attempt:
             return False
         try:

@@ -18,7 +18,7 @@ T = TypeVar("T")
 
 # Rank 0 may be verifying or fetching a large checkpoint while the others wait.
 _PATIENCE = timedelta(hours=2)
-# Between steps, a rank that does not come is hung. NCCL's own default is the same.
+# Between steps, a rank that does not arrive in this time is hung. NCCL's default is the same.
 _PATIENCE_BETWEEN_STEPS = timedelta(minutes=10)
 
 
@@ -125,7 +125,7 @@ class Ranks:
         # A blocking read would hold the store's lock against the job's own use of it.
         while not self._store.check([key]):
             if time.monotonic() > deadline:
-                raise TimeoutError(f"no word from rank {rank} on {self.nodes[rank]}")
+                raise TimeoutError(f"timed out waiting for rank {rank} on {self.nodes[rank]}")
             time.sleep(0.02)
         value = json.loads(self._store.get(key))
         self._store.delete_key(key)

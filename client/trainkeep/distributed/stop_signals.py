@@ -38,7 +38,8 @@ class StopWatcher:
             signal.set_wakeup_fd(other)
         signal.signal(signal.SIGTERM, self._handler)
         self._active = True
-        # Loader workers and pools must die of SIGTERM as before, and must not speak for the job.
+        # Loader workers and pools must die of SIGTERM as before, and must not report the job as
+        # stopped.
         os.register_at_fork(after_in_child=self._uninstall)
         threading.Thread(target=self._watch, name="trainkeep-signals", daemon=True).start()
 

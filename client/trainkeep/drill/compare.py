@@ -11,7 +11,7 @@ _RATE_TOLERANCE = 1e-10
 
 
 class Comparison:
-    """Sets a replay beside a witness, as far as their fingerprints allow."""
+    """Compares a replay with a witness, as far as their fingerprints allow."""
 
     def __init__(self, witness: Record, replay: Record) -> None:
         self.witness, self.replay = witness, replay
@@ -48,7 +48,7 @@ class Comparison:
         return [part for part, there in present.items() if there]
 
     def other_model(self) -> str | None:
-        """A weight that shows the recipe to have built another model than the run's."""
+        """Return a weight that shows that the recipe built a different model from the run's."""
         if not self.same_layout:
             return None
         old, new = self._tensors("weights")
@@ -83,7 +83,7 @@ class Comparison:
         return None
 
     def diverged_generators(self) -> list[str]:
-        """Generators that the run draws from at each step, and that end the first one apart."""
+        """Return the generators in use whose states differ after the first step."""
         if not self.same_draws or not self.pairs or self.ends_equal():
             return []
         old, new = self.pairs[0]
@@ -161,7 +161,7 @@ class Comparison:
     def _generators(self) -> Iterator[Finding]:
         old, new = self.witness["start"]["rng"], self.replay["start"]["rng"]
         if lost := [name for name in self.diverged_generators() if old.get(name) != new.get(name)]:
-            message = f"The {' and '.join(lost)} generator does not go on from where it was."
+            message = f"The {' and '.join(lost)} generator does not continue from its saved state."
             yield Finding("rng", self.pairs[0][0]["step"], message)
 
     def _batches(self) -> Iterator[Finding]:
@@ -174,7 +174,7 @@ class Comparison:
 
 
 def generators_in_use(record: Record) -> list[str]:
-    """One that no step draws from may be unseeded and unsaved without harm."""
+    """Return the generators that steps draw from. Others need not be seeded or saved."""
     moments = [record["start"], *record["steps"]]
     return [
         name

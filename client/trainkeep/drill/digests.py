@@ -25,7 +25,7 @@ _INTEGER_OF_SIZE = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int
 
 @dataclass
 class Digest:
-    """A digest that may still be on its way: taking one does not wait for the device."""
+    """A digest that may still be being computed: requesting one does not wait for the device."""
 
     spec: str
     value: torch.Tensor | int

@@ -1,4 +1,4 @@
-"""The referee of a double-run: where to run next, and when there is a verdict.
+"""Decides where a double-run runs next, and when there is a verdict.
 
 Hardware is accused only when several runs agree bit for bit, which shows the recipe to be
 deterministic, and every run that disagrees was on one and the same device.
@@ -52,7 +52,7 @@ class _Referee:
         if isinstance(decision, Slot):
             if len(self.everything) < MOST_RUNS:
                 return decision
-            summary = f"{MOST_RUNS} runs did not settle it. Nothing is accused."
+            summary = f"{MOST_RUNS} runs gave no verdict. No device is blamed."
             decision = Verdict(INCONCLUSIVE, "undecided", summary)
         return replace(decision, details={**self._details(), **decision.details})
 
@@ -61,7 +61,8 @@ class _Referee:
             summary = f"The recipe stopped after {steps} of {MINIMUM_STEPS} steps."
             return Verdict(INCONCLUSIVE, "recipe", summary)
         if len(self.runs) == 1:
-            # Three strangers in a row: settle for the first device twice.
+            # After three runs in a row that cannot be compared, settle for running the first device
+            # twice.
             return self._least_used(self.slots if len(self.everything) < 4 else self._used())
         if len(self.camps) == 1:
             return self._agreed()
@@ -138,7 +139,7 @@ class _Referee:
         summary += ", with each other and with the original run." if confirmed else "."
         summary += f" They ran on {where}."
         if not (apart or confirmed):
-            summary += " One device cannot show a fault that it always repeats."
+            summary += " With only one device, a fault that repeats identically cannot be detected."
         if strangers := [run for run in self.everything if not _comparable(first, run)]:
             summary += f" {_name(strangers[0])} was left out: {_strangeness(first, strangers[0])}."
         clean = sorted({*first.nodes, *second.nodes}) if apart or confirmed else []
@@ -178,7 +179,7 @@ class _Referee:
 
 
 def _nondeterministic(evidence: str) -> Verdict:
-    summary = f"{evidence}: the recipe is not deterministic, so nothing is said of the hardware."
+    summary = f"{evidence}: the recipe is not deterministic, so the hardware cannot be judged."
     return Verdict(INCONCLUSIVE, "nondeterministic", summary)
 
 
@@ -187,7 +188,7 @@ def _comparable(first: Replay, second: Replay) -> bool:
 
 
 def _strangeness(first: Replay, second: Replay) -> str:
-    """What, other than a fault, could make two runs differ."""
+    """Describe any difference, other than a fault, that could make two runs disagree."""
     reasons = unlike(second.joined["fingerprint"], first.joined["fingerprint"])
     if first.ranks[0]["software"] != second.ranks[0]["software"]:
         reasons.append("another command, script or library version")
@@ -201,7 +202,7 @@ def _slot(run: Replay) -> Slot:
 
 
 def _place(run: Replay) -> tuple[Any, ...]:
-    """The hardware. Behind a scheduler, one slot may land on other nodes each time."""
+    """Identify the hardware of a run. Under a scheduler, a slot may get other nodes each time."""
     return tuple(
         rank["place"].get("uuid") or (rank["place"]["node"], run.worker) for rank in run.ranks
     )

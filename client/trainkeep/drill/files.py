@@ -1,4 +1,4 @@
-"""A drill proves something only about the bytes that were registered."""
+"""Checks a drill's files against their records: its verdict is only about the registered bytes."""
 
 from collections.abc import Callable
 

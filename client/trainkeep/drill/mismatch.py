@@ -1,4 +1,4 @@
-"""Where two runs of the same steps first part."""
+"""Finds where two runs of the same steps first differ."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -22,7 +22,7 @@ def outcome(replay: Replay) -> str:
 
 
 def other_inputs(first: Replay, second: Replay) -> str | None:
-    """What two runs were given differently, if anything. That is never the hardware's doing."""
+    """Describe how the inputs of two runs differed, if they did. Hardware is never the cause."""
     in_use = generators_in_use(first.joined)
     for old, new in zip(first.joined["steps"], second.joined["steps"], strict=False):
         if old["batch"] != new["batch"]:

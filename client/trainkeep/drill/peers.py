@@ -14,7 +14,10 @@ class Judgement(NamedTuple):
 
 
 def judge_device(report: Mapping[str, Any], peers: Sequence[Mapping[str, str]]) -> Judgement:
-    """`peers` are the others' digests. It takes two that agree, and a majority, to fail one."""
+    """Judge a device against `peers`, the other devices' digests.
+
+    It fails only if at least two peers agree on another result and form a majority.
+    """
     if report["faults"]:
         return Judgement(False, f"Failed: {'; '.join(report['faults'])}.", "sdc")
     if uncorrected := (report["ecc"] or {}).get("uncorrected"):
@@ -28,11 +31,18 @@ def judge_device(report: Mapping[str, Any], peers: Sequence[Mapping[str, str]]) 
     if rivals >= 2 and rivals > len(peers) + 1 - rivals and not same:
         names = ", ".join(name for name, _ in sorted(set(own) - set(rival)))
         return Judgement(
-            False, f"Failed: {rivals} like devices agree on other results for {names}.", "sdc"
+            False,
+            f"Failed: {rivals} similar devices agree on different results for {names}.",
+            "sdc",
         )
     if not peers:
-        return Judgement(None, "No fault of its own; no like device has reported to compare with.")
+        return Judgement(
+            None,
+            "No fault found on the device itself; no similar device has reported for comparison.",
+        )
     if same:
         # Two faults do not give the same bits: something that the fingerprint misses differs.
-        return Judgement(None, f"Agrees with {same} like devices, but {rivals} agree otherwise.")
+        return Judgement(
+            None, f"Agrees with {same} similar devices, but {rivals} agree on a different result."
+        )
     return Judgement(None, "Differs from its peers, but too few agree to say which is right.")

@@ -104,7 +104,7 @@ class Recorder:
             self._close_oldest()
 
     def finish(self) -> None:
-        """Training ended in good order on every rank: hand over what there is, however short."""
+        """Hand over the witness, however short, after training has ended normally on every rank."""
         while self._windows:
             self._close_oldest()
 
@@ -157,7 +157,7 @@ class Recorder:
         end_process(0)
 
     def _safely(self, action: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        """A real job goes on without its witness; a drill has no purpose without its record."""
+        """Catch recording errors: a real job continues without its witness, a drill cannot."""
         try:
             return action(*args, **kwargs)
         except Exception:

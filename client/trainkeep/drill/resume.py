@@ -1,4 +1,7 @@
-"""The verdict of a resume drill. A false alarm costs as much as a miss, so doubt never fails."""
+"""Judges a resume drill.
+
+A false alarm costs as much as a miss, so an unclear result is never a failure.
+"""
 
 import math
 import re
@@ -114,7 +117,10 @@ def _other_batches(
 
 
 def _unexplained(comparison: Comparison, repeats: Sequence[Record]) -> Verdict | None:
-    """Both sides claim determinism and all known state is restored, yet the weights part."""
+    """Judge a replay whose weights diverge although all known state was restored.
+
+    Both sides claim to be deterministic.
+    """
     if not repeats:
         return None
     if Comparison(comparison.witness, repeats[0]).ends_equal():
@@ -157,7 +163,7 @@ def _within_tolerance(comparison: Comparison, differences: list[str], tolerance:
         return Verdict(INCONCLUSIVE, "not_comparable", summary)
     has_loss = all(None not in (old["loss"], new["loss"]) for old, new in comparison.pairs)
     loss = f"The loss stays within {tolerance:.2%}" if has_loss else "No loss was recorded"
-    summary = f"Restored exactly: {exact}. {loss}; equal bits were not demanded ({why})."
+    summary = f"Restored exactly: {exact}. {loss}; a bit-for-bit match was not required ({why})."
     return Verdict(PASSED, "tolerance", summary)
 
 
@@ -173,7 +179,8 @@ def _without_witness(replay: Record, step: int) -> Verdict:
             return Verdict(INCONCLUSIVE, "no_witness", summary + "the cause cannot be told.")
     summary = (
         f"Resumed at step {start['step']} and ran {len(replay['steps'])} steps. With no witness "
-        "to compare with, this proves less: not that the run would have gone the same way."
+        "to compare with, this proves less: it does not show that the original run would "
+        "have taken the same steps."
     )
     if not start["tensors"]["optimizer"]:
         summary += " The optimizer had no state after loading."

@@ -121,7 +121,7 @@ def _wrong_words(memory_bytes: int, device: torch.device) -> int:
     addresses = torch.arange(words, device=device)
     fills = [lambda _, pattern=pattern: pattern for pattern in _PATTERNS]
     wrong = 0
-    # Every block is written before any is read, or the cache would answer for the memory.
+    # Write every block before reading any, or the reads would test the cache and not the memory.
     for fill in (*fills, lambda index: addresses + index * words):
         for index, block in enumerate(blocks):
             block[:] = fill(index)

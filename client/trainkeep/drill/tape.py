@@ -84,7 +84,7 @@ class Tape:
 
 
 def resolve(moment: Record) -> Record:
-    """A note from `Tape` as plain JSON. This is where the device is waited for."""
+    """Convert a note from `Tape` to plain JSON. This call waits for the device."""
     tensors = moment["tensors"]
     settle([*moment.get("batch", ()), *(d for kind in tensors.values() for d in kind.values())])
     plain = dict(moment)

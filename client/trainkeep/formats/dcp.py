@@ -69,7 +69,7 @@ def _collect(metadata: Metadata, content: dict[str, Any], is_whole: bool) -> Non
     while stored:
         index, place = stored.popitem()
         if (index.kind, place.kind) != ("MetadataIndex", "_StorageInfo"):
-            raise ValueError("the places of its entries are of an unknown kind")
+            raise ValueError("the locations of its entries are of an unknown kind")
         places[index.state] = place.state
     while items:
         name, item = items.popitem()
@@ -83,7 +83,7 @@ def _collect(metadata: Metadata, content: dict[str, Any], is_whole: bool) -> Non
                 metadata.extents[path].append(extent)
                 covered += math.prod(shape)
         if is_whole and covered < math.prod(whole):
-            message = "The metadata gives no place for a part of this entry."
+            message = "The metadata gives no location for a part of this entry."
             metadata.layout.problems.append(Malformed("missing_shard", message, _text(name)))
 
 
@@ -134,7 +134,7 @@ def read_data_file(layout: FileLayout, file: Reader, extents: list[Extent]) -> N
 
 
 def _read_gathered(layout: FileLayout, file: Reader, extents: list[Extent]) -> None:
-    """Such extents all begin where one safetensors file follows the other entries."""
+    """Read the extents that share one safetensors file, which follows the other entries."""
     inner = FileLayout("")
     read_safetensors(inner, file, extents[-1].offset, file.size)
     shards = {extent.name: extent.shard for extent in extents}

@@ -89,7 +89,7 @@ def _reject_stand_in(name: str, head: bytes) -> None:
     if not holds_data(name):
         return
     if _ERROR_PAGE.match(head) and b"\0" not in head:
-        raise Malformed("error_page", f"It holds a server's answer: {head[:60]!r}.")
+        raise Malformed("error_page", f"The file contains a server's response: {head[:60]!r}.")
     if not head and not name.endswith(".distcp"):  # A rank may have had nothing to write.
         raise Malformed("empty_file", "It is empty.")
 

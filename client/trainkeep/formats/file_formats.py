@@ -30,7 +30,10 @@ class Head:
 
     @property
     def promises_tensors(self) -> bool:
-        """A name only decides whether content that is not recognised is damage or another file."""
+        """Whether the file's name suggests tensors.
+
+        This only decides whether unrecognised content counts as damage or as an unrelated file.
+        """
         return bool(_PROMISES_TENSORS.fullmatch(self.name.lower()))
 
     @property

@@ -60,10 +60,12 @@ class FileLayout:
         except Malformed as problem:
             self.problems.append(Malformed(problem.code, str(problem), problem.tensor or tensor))
         except (TypeError, ValueError, LookupError, AttributeError, OverflowError) as problem:
-            message = f"Its description of its contents makes no sense ({problem!r:.120})."
+            message = f"The file's description of its contents is not valid ({problem!r:.120})."
             self.problems.append(Malformed("bad_header", message, tensor))
         except RecursionError:
-            self.problems.append(Malformed("bad_header", "It is nested absurdly deep.", tensor))
+            self.problems.append(
+                Malformed("bad_header", "The file's contents are nested too deeply.", tensor)
+            )
 
 
 def is_layer_name(name: object) -> bool:

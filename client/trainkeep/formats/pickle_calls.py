@@ -1,4 +1,4 @@
-"""What stands in for each call that a pickle asks for."""
+"""Inert replacements for the calls that a pickle asks for."""
 
 from collections.abc import Callable
 from typing import Any
@@ -48,7 +48,7 @@ class Calls:
             raise ValueError("a call has no proper arguments")
         if not isinstance(maker, Global):
             if not isinstance(maker, Instance):
-                raise ValueError("something that is no function is called")
+                raise ValueError("something that is not a function is called")
             if maker.kind not in ("_load_type", "_create_namedtuple"):  # How dill names a class.
                 self.unsafe.add(f"the result of {maker.kind or 'another call'}")
             return Instance(maker, args)

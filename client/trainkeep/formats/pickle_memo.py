@@ -12,8 +12,10 @@ _LONG_BINGET = re.compile(rb"j(?=(...)\0)", re.DOTALL)
 
 
 class Memo:
-    """Pickle notes nearly every object and asks for few again, so a large one is searched for
-    the requests first. Keeping everything would treble the memory that a tensor costs.
+    """A pickle memo that keeps only the objects that are referred to later.
+
+    Pickle memoizes nearly every object but reuses few, so a large pickle is first searched for its
+    memo lookups. Keeping everything would treble the memory that a tensor costs.
     """
 
     def __init__(self, source: Source, start: int, end: int) -> None:
@@ -33,11 +35,11 @@ class Memo:
 
     def get(self, index: int) -> Any:
         if index not in self._kept and self._wanted is not None and index < self.count:
-            raise Malformed("not_inspected", "Its pickle is too large to follow.")
+            raise Malformed("not_inspected", "Its pickle is too large to inspect.")
         return self._kept[index]
 
     def _find_requests(self) -> set[int]:
-        """Data that happens to look like a request does no harm."""
+        """Find the memo lookups in a pickle. Data that happens to look like one does no harm."""
         source, start, end = self._extent
         found: set[bytes] = set()
         for offset in range(start, end, PIECE):

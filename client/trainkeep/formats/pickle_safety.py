@@ -11,7 +11,7 @@ import sys
 
 from trainkeep.formats.stand_ins import Global
 
-# Naming these is enough: something harmless could be made to call them.
+# Merely naming one of these is unsafe: a harmless callable could be made to call it.
 _NEVER_NAMED = re.compile(
     r"(os|posix|nt|subprocess|_posixsubprocess|commands|popen2|sys|socket|_socket|shutil|runpy|pty"
     r"|importlib|imp|pkgutil|pydoc|_?ctypes|marshal|_?pickle|cPickle|code|codeop|pdb|bdb|timeit"

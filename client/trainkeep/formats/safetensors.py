@@ -41,7 +41,7 @@ def read_safetensors(layout: FileLayout, file: Source, start: int, end: int) -> 
             raise Malformed("bad_header", f"The tensor has the unknown type {kind:.40}.", name)
         fits = kind in _SUB_BYTE or last - first == math.prod(shape) * item_size(dtype)
         if data_start + first != position or last < first or not fits:
-            raise Malformed("bad_header", "The tensor's place disagrees with its shape.", name)
+            raise Malformed("bad_header", "The tensor's byte range does not match its shape.", name)
         if data_start + last > end:
             lacking = data_start + max([last, *(rest[3] for rest in header.values())]) - end
             raise Malformed("truncated", f"Its last {lacking:,} bytes are missing.", name)

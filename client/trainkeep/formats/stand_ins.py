@@ -33,7 +33,7 @@ class Instance:
 
 
 class Blob:
-    """A long string, left where it lies."""
+    """A long string that is left in the file and not read into memory."""
 
     __slots__ = ("is_text", "length", "offset", "source")
 

@@ -84,7 +84,7 @@ def _locate_records(
         places[key] = (stream, 0, record.length) if stream else (file, offset, record.length)
         if not has_crcs:
             continue
-        # DCP has five small records for each shard. They are at hand, and many to keep.
+        # DCP has five small records for each shard: already in memory, and too numerous to keep.
         is_at_hand = source is not file and record.length < 1024 and not stream
         if not is_at_hand or zlib.crc32(source.read(offset, record.length)) != record.crc:
             layout.checksums.append(

@@ -1,4 +1,4 @@
-"""A pickle machine that imports nothing, calls nothing and allocates nothing on a file's say-so.
+"""A pickle interpreter that imports nothing, calls nothing and trusts no size in the file.
 
 The standard unpickler with `find_class` replaced would run no code either, but one wrong byte
 makes it allocate gigabytes for its memo, and deeply nested keys crash the interpreter.

@@ -92,7 +92,7 @@ class DataGuard:
         if all(torch.equal(each, truth) for each in again):
             return False
         logger.warning(
-            "The dataset gives another %s at each read; only its range is checked.", name
+            "The dataset gives a different %s at each read; only its range is checked.", name
         )
         self._random_fields.add(name)
         return True

@@ -71,7 +71,10 @@ class Judge:
     def judge(
         self, step: int, losses: dict[int, float], grad_norm: float | None
     ) -> Violation | None:
-        """`losses` are by rank. A step's loss is the first look at the weights of the last one."""
+        """Judge one step; `losses` are by rank.
+
+        A step's loss is the first evidence about the weights that the previous step produced.
+        """
         broken = tuple(rank for rank, loss in losses.items() if not math.isfinite(loss))
         if broken:
             where = "" if len(broken) == len(losses) else f" on rank {broken[0]}"

@@ -12,7 +12,7 @@ import torch
 
 from trainkeep.drill.digests import local_part
 
-# The columns of a window. A NaN is a finding, so absence needs columns of its own.
+# The columns of a window. NaN is itself a finding, so "no value" needs separate columns.
 LOSS, HAS_LOSS, GRAD_SQUARED, HAS_GRAD, COMPUTE, DATA_WAIT = range(6)
 COLUMNS = 6
 _PLAIN = (torch.Tensor, torch.nn.Parameter)

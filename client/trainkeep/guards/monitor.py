@@ -119,7 +119,8 @@ class Monitor:
         if self._step + 1 in self._responder.skipped_steps:
             for weight in weights:
                 weight.grad = None
-            # It still counts, or the verifier would take the optimizer for one of an older save.
+            # Count the skipped step anyway, or the verifier would take the optimizer for an older
+            # save's.
             for state in getattr(optimizer, "state", {}).values():
                 if isinstance(state, dict) and "step" in state:
                     state["step"] += 1
@@ -170,7 +171,7 @@ class Monitor:
         self._backward_ended = self.clock.mark()
 
     def _seal_window(self) -> None:
-        # What is not finite stays so, which makes one look in each window enough.
+        # A NaN or Inf in the weights persists, so one check in each window is enough.
         weights = self._norm(each for each in self._model.parameters() if each.requires_grad)
         self._window, self._readings = Window(self._readings, weights, self.clock), []
 
@@ -225,7 +226,10 @@ class Monitor:
 
 
 def _first_of(violations: Sequence[Violation]) -> Violation:
-    """The earliest, whose aftermath the others are. A spike may span several batches."""
+    """Return the earliest violation; later ones are its effects.
+
+    A spike may span several batches.
+    """
     first = min(violations, key=lambda violation: (violation.step, violation.cause != "dataloader"))
     spikes = {violation.step for violation in violations if violation.guard == "loss_spike"}
     length = 1

@@ -1,4 +1,4 @@
-"""What follows from a guard's trip: an incident, and for an armed job a rollback."""
+"""Responds to a guard violation: files an incident and, for an armed job, arranges a rollback."""
 
 import logging
 import time
@@ -13,7 +13,7 @@ from trainkeep.guards.judging import Guards, Violation
 
 logger = logging.getLogger("trainkeep")
 
-# A job that only reports may trip at every step. Each guard then speaks up this rarely.
+# An unarmed job may violate a guard at every step, so each guard reports at most this often.
 _REMINDER_SECONDS = 600
 
 
@@ -31,7 +31,7 @@ def earlier_violations(context: RunContext, limits: Guards, *, armed: bool) -> l
 
 
 class Responder:
-    """Every rank calls it with the same trips; rank 0 does the telling."""
+    """Every rank calls it with the same violations; rank 0 reports them."""
 
     def __init__(
         self,
@@ -81,7 +81,7 @@ class Responder:
             lambda: self._roll_back(violation, title, occurred_at, suspect_since, repeat, halted)
         )
         if halted:
-            raise GuardTripped(f"{title}. The run is halted until a person has looked.")
+            raise GuardTripped(f"{title}. The run is halted until a person has investigated.")
         skipping = ", and skips those batches" if repeat else ""
         raise GuardTripped(f"{title}. The next start rolls back{skipping}.")
 
@@ -116,7 +116,8 @@ class Responder:
         incident = self._file(violation, title, occurred_at, since, details)
         if repeat:
             text = (
-                f"Step {violation.step} tripped a guard again after the rollback: it is the data."
+                f"Step {violation.step} tripped a guard again after the rollback, "
+                "so the cause is the data."
             )
             self._context.reporter.comment(repeat["incident"], text)
         if violation.cause == "numerics":
@@ -138,7 +139,7 @@ class Responder:
         if 0 < len(violation.ranks) < self._ranks.size:
             details.update(ranks=violation.ranks[:100], hosts=nodes[:100])
         if taint_since is not None:
-            # Vital: a registry that has not heard of it would offer a tainted checkpoint.
+            # Vital: a registry that has not received the incident would offer a tainted checkpoint.
             fields.update(suspect_since=timestamp(taint_since), is_vital=True)
             self._context.offline_index.taint_since(taint_since)
         return self._context.reporter.file_incident(

@@ -71,7 +71,7 @@ class LightningCallback(Callback):
             self._patch(writer.checkpoint_io, "save_checkpoint", self._write_in_background)
 
     def state_dict(self) -> dict[str, Any]:
-        """Lightning saves no generator and only rank 0's loaders, so this adds each rank's."""
+        """Add each rank's state: Lightning saves no generators, and only rank 0's loaders."""
         return self._saved_state
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
@@ -155,7 +155,10 @@ class LightningCallback(Callback):
             self._end(None)
 
     def _patch(self, holder: Any, name: str, around: Callable[..., Any], *context: Any) -> None:
-        """Lightning has no hook after a save or a removal, nor one that can choose a checkpoint."""
+        """Wrap a Lightning method where there is no hook.
+
+        It has none after a save or a removal, nor one that can choose a checkpoint.
+        """
         original = getattr(holder, name)
         setattr(holder, name, lambda *args, **kwargs: around(original, *context, *args, **kwargs))
         self._patches.callback(delattr, holder, name)
@@ -290,7 +293,10 @@ def _leave_saved_epoch(trainer: Any, states: list[dict[str, Any]]) -> None:
 
 
 def _begin_epoch(trainer: Any) -> None:
-    """Lightning made its iterator too early: a shuffle needs the epoch and the restored seeds."""
+    """Make the loader's iterator again.
+
+    Lightning made it too early: a shuffle needs the epoch and the restored seeds.
+    """
     for loader in trainer.fit_loop._combined_loader.flattened:
         announce_epoch(loader, trainer.current_epoch)
     iter(trainer.fit_loop._data_fetcher)

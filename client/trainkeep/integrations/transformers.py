@@ -171,7 +171,10 @@ class TransformersCallback(TrainerCallback):
         return self._open(args, replace(self._options, resume=resume), insist=True)
 
     def _observe(self, trainer: Any) -> None:
-        """Callbacks are shown no batch, loss or unclipped norm; these methods are."""
+        """Wrap the Trainer's methods to see the batch, the loss and the unclipped norm.
+
+        Callbacks receive none of them.
+        """
         training_step, clip = trainer.training_step, trainer.accelerator.clip_grad_norm_
 
         @functools.wraps(training_step)
@@ -214,7 +217,7 @@ class TransformersCallback(TrainerCallback):
             self._idle_since = self._job.monitor.clock.mark()
 
     def _take_over_rotation(self, args: Any) -> None:
-        """The Trainer would remove the oldest checkpoint even if it were the last sound one."""
+        """Take over rotation: the Trainer would remove the oldest even if no other is sound."""
         self._while_training.close()
         saver, limit = self._job and self._job.saver, args.save_total_limit
         if not saver or not limit or limit < 0 or args.save_on_each_node:
@@ -239,7 +242,10 @@ class TransformersCallback(TrainerCallback):
 
     @contextmanager
     def _ending_on_a_violation(self) -> Iterator[None]:
-        """The Trainer tells callbacks of no exception. Others end the attempt at exit."""
+        """End the attempt if a guard raises, since the Trainer tells callbacks of no exception.
+
+        Other exceptions end the attempt at exit.
+        """
         try:
             yield
         except GuardTripped as violation:

@@ -27,12 +27,12 @@ def add_resume_options(parser: argparse.ArgumentParser, default_wait: float) -> 
     parser.add_argument(
         "--verify-locally",
         action="store_true",
-        help="after the wait, verify a pending checkpoint here rather than pass it over",
+        help="after the wait, verify a pending checkpoint here instead of skipping it",
     )
     parser.add_argument(
         "--offline",
         action="store_true",
-        help="if the server does not answer, go by its last answer and the saves since",
+        help="if the server does not answer, choose from its last answer and the saves since",
     )
     parser.set_defaults(default_wait=default_wait)
 

@@ -1,7 +1,7 @@
-"""Lets one `trainkeep run` on each node share the first one's attempt and resume point.
+"""Lets the `trainkeep run` process on each node share the first node's attempt and resume point.
 
-They meet in the checkpoint directory. Each asks under a name that is new, so an answer that an
-earlier start left behind can never be taken for this one's.
+They exchange files in the checkpoint directory. Each request has a new name, so an answer left by
+an earlier start can never be mistaken for this start's.
 """
 
 import time
@@ -25,7 +25,7 @@ def ask_leader(home: Path, index: int, node: str, timeout: float) -> dict[str, A
     try:
         while time.monotonic() < deadline:
             write_record(request, {"index": index, "node": node, "beat": (beat := beat + 1)})
-            # Listing the directory gets past an NFS client's memory of the file's absence.
+            # Listing the directory bypasses an NFS client's cached "no such file".
             if answer in answer.parent.iterdir() and (facts := read_record(answer)):
                 return facts
             time.sleep(_RENEW_SECONDS)
@@ -42,7 +42,7 @@ def await_followers(home: Path, count: int, timeout: float) -> dict[Path, str]:
     deadline = time.monotonic() + timeout
     while len(alive) < count:
         if time.monotonic() > deadline:
-            raise ResumeUndecided(_lonely(home, f"Only {len(alive)} of {count} other nodes came"))
+            raise ResumeUndecided(_lonely(home, f"Only {len(alive)} of {count} other nodes joined"))
         for path in (home / "joining").glob("[!.]*.ask"):
             request = read_record(path)
             if request and first_seen.setdefault(path, request["beat"]) != request["beat"]:

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from trainkeep.storage import is_s3, normalize_uri
 
-# Hashing a large last checkpoint takes a while. What is cut short, the next start registers.
+# Hashing a large last checkpoint takes a while. If it times out, the next start registers it.
 _LAST_LOOK_SECONDS = 600.0
 _STANDARD_ERROR = 2
 

@@ -1,4 +1,7 @@
-"""Runs a command as one attempt of a run: signals go in, output comes out, the end is kept."""
+"""Runs a command as one attempt of a run.
+
+Forwards signals to it, relays its output and keeps the end of that output.
+"""
 
 import os
 import selectors

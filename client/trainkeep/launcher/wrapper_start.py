@@ -1,4 +1,4 @@
-"""How `trainkeep run` opens an attempt, and agrees on it with its twins on other nodes."""
+"""How `trainkeep run` opens an attempt, and shares it with its counterparts on other nodes."""
 
 import argparse
 import logging
@@ -101,7 +101,7 @@ def _open_attempt(
     }
     if name.is_inferred:
         environment[INFERRED_VARIABLE] = context.run
-    # A trainer that uses the library asks again, and must be allowed the same.
+    # A trainer that uses the library asks again, and needs the same permissions.
     if args.offline:
         environment["TRAINKEEP_OFFLINE_RESUME"] = "1"
     if starts_over:

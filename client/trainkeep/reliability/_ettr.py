@@ -1,4 +1,4 @@
-"""From a run's records to its timeline: the rules that say where each second went."""
+"""Builds a run's timeline from its records, by assigning each second to a bucket."""
 
 import math
 from bisect import bisect_left
@@ -37,7 +37,7 @@ def run_timeline(
     if (silent_since := run.abandoned_at()) is not None:
         ordered[-1] = ordered[-1]._replace(ended_at=silent_since, reason="lost")
         run = _Run(ordered, saved, logged, now)
-    # Each layer is painted over those before it.
+    # Later spans override earlier ones where they overlap.
     spans = [
         *run.training(),
         *(run.lost_work() if saves_recorded else ()),
@@ -63,7 +63,8 @@ class _Run:
             self.stops.append(Stop(attempt, min(ended, resumed, now), resumed))
         self.lineage = Lineage(attempts, [stop.at for stop in self.stops], saves)
         self.planned: list[Span] = []
-        # Incidents that an attempt lived through, standing still: with its number, and until when.
+        # Incidents that stalled an attempt without ending it, each with the attempt's number and
+        # the stall's end.
         self.stalls: list[tuple[Incident, int, float]] = []
         for incident in incidents:
             self._place(incident)
@@ -100,7 +101,10 @@ class _Run:
         return min(self.starts[0], _known(self.attempts[0].queued_at, math.inf))
 
     def end(self) -> float:
-        """A run that has stopped ends there, but for a recent failure, which is still costing."""
+        """Return the end of the timeline.
+
+        For a stopped run that is its stop, unless it failed recently and is still losing time.
+        """
         stop = self.stops[-1]
         abandoned = stop.at + _ABANDONED_AFTER
         recovered = stop.incident is not None and stop.incident.recovered_at is not None
@@ -173,7 +177,7 @@ class _Run:
             save = self.lineage.last_save(number, incident.began, stop.at)
             start = max(self.starts[number], save.at if save else min(incident.began, stop.at))
             if incident.detected_at is None:
-                # A job that has died has been noticed.
+                # The job's death counts as detection of the fault.
                 later = incident._replace(occurred_at=None).began
                 incident = incident._replace(detected_at=min(stop.at, later))
             end = self._training_again(number, incident.over_at)
@@ -183,7 +187,10 @@ class _Run:
             yield from self._queue(number + 1, diagnosed)
 
     def _training_again(self, number: int, over: float | None) -> float:
-        """An incident may stay open long after the job is back, for the sake of its node."""
+        """Return when the job was training again.
+
+        An incident may stay open much longer, until its node is repaired.
+        """
         resumed = self.stops[number].resumed_at
         if over is None or over <= resumed or self.attempts[number + 1].training_at is not None:
             return resumed
@@ -194,7 +201,11 @@ class _Run:
 def _phases(
     incident: Incident, attempt: Attempt, start: float, end: float, last: str
 ) -> Iterator[Span]:
-    """Time before a known stamp belongs to the phase that it ends, and the rest to `last`."""
+    """Split a span into phases.
+
+    Time before a known timestamp belongs to the phase that the timestamp ends, and the rest to
+    `last`.
+    """
     stamps = (
         incident.detected_at,
         incident.localized_at,

@@ -50,7 +50,7 @@ class Lineage:
         self._parents = [None]
         for number, whole in enumerate(kept_whole):
             self._parents.append(self._parent(number + 1, whole))
-        # A branch that was dropped can be taken up again, so only the last word keeps work.
+        # An abandoned branch can be resumed later, so only the final lineage decides what was kept.
         kept = dict(self._ancestry(self._parents[-1]))
         for stop in reversed(range(len(self._attempts))):
             for number, start, end in self._dropped(stop):
@@ -66,7 +66,7 @@ class Lineage:
             return point if point and point.attempt < number else None
         if previous_kept_whole:
             return Point(number - 1, self._ends[number - 1])
-        # It did not say. The likeliest is the newest save that its own steps continue from.
+        # The attempt named no parent. Assume the newest save that its own steps continue from.
         own = self.saves[number] if follows else []
         if follows and not own and self._attempts[number].reason == "completed":
             return None

@@ -48,7 +48,11 @@ class _Days:
         self._rises = np.maximum(0, self._levels - at_start).astype(int)
 
     def before(self, number: int) -> tuple[np.ndarray, np.ndarray]:
-        """Time at each level, and at each rise since the day began, in the days before this one."""
+        """Return the time at each count of nodes down, and at each rise within a day.
+
+        Only the days before this one are included, and a rise is measured from the start of its
+        day.
+        """
         past = slice(self._firsts[max(0, number - _MEMORY_DAYS)], self._firsts[number])
         lengths = self._lengths[past]
         return np.bincount(self._levels[past], lengths, 1), np.bincount(

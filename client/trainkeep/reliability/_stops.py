@@ -78,7 +78,7 @@ class Stop:
         return self.incident is not None or self.attempt.reason in _FAILED_REASONS
 
     def label(self, bucket: str, attempt: Attempt) -> Label:
-        """For time that this stop cost."""
+        """Return the label for the time that this stop cost."""
         incident = self.incident.id if self.incident else None
         if self.planned:
             return Label("planned", attempt.id, incident)

@@ -28,7 +28,7 @@ DEFAULT_OBJECTIVE = 0.95
 
 
 class Label(NamedTuple):
-    """What a stretch of time went on, and what is to blame if it was lost."""
+    """What a stretch of time was spent on, and the cause if it was lost."""
 
     bucket: str
     attempt: str | None = None
@@ -104,10 +104,10 @@ class Timeline:
         for (first, last), span in zip(cells, spans, strict=False):
             self._cells[first:last] = numbers.setdefault(span.label, len(numbers))
         self._labels = list(numbers)
-        # A drag takes a share of each productive cell; the cell's own label keeps the rest.
+        # A slowdown takes a share of each productive cell; the cell's own label keeps the rest.
         self._kept = np.ones(len(self._cells))
         self._dragged: list[tuple[int, Label, float]] = []
-        # A step waits for its slowest rank, so of two drags of one kind only the worse counts.
+        # A step waits for its slowest rank, so of two slowdowns of one kind only the worse counts.
         placed = zip(cells[len(spans) :], drags, strict=True)
         taken: set[tuple[int, str]] = set()
         for (first, last), drag in sorted(placed, key=lambda each: -each[1].share):
@@ -169,7 +169,10 @@ class Timeline:
     def interruptions(
         self, since: float = -math.inf, until: float = math.inf
     ) -> list[tuple[float, str]]:
-        """The time and cause of each unplanned one in (since, until]: it ends what led to it."""
+        """Return the time and cause of each unplanned interruption in (since, until].
+
+        The window includes its end because an interruption belongs to the time that led up to it.
+        """
         return [each for each in self._interruptions if since < each[0] <= until]
 
     def job_mtbf(self, since: float = -math.inf, until: float = math.inf) -> Mtbf:

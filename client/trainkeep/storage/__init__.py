@@ -28,7 +28,10 @@ def open_location(
     roots: Sequence[str] | None = None,
     limiter: RateLimiter | None = None,
 ) -> Location:
-    """The file or directory at `uri`. Touches no storage; `roots=None` allows any place."""
+    """Open the file or directory at `uri`, without touching storage.
+
+    `roots=None` allows any URI.
+    """
     uri = normalize_uri(uri)
     if roots is not None:
         root_of(uri, roots)

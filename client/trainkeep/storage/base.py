@@ -77,7 +77,7 @@ class Reader(ABC):
 
 
 class Location(ABC):
-    """A checkpoint's place: a directory, or one file.
+    """A checkpoint's location: a directory, or one file.
 
     Paths are relative to the directory, with `/`; for one file, its path is its name. Every
     method raises `NotFound` only when the storage says so, and `Unreachable` when it cannot say.
@@ -111,7 +111,7 @@ class Location(ABC):
         paths: Iterable[str] | None = None,
         progress: Callable[[int], object] | None = None,
     ) -> Path:
-        """Copy files into a local directory, and return the path that stands for this place.
+        """Copy files into a local directory, and return the local path of this location.
 
         `progress` is given the size of each piece, and may raise to stop.
         """

@@ -1,4 +1,7 @@
-"""The ways in which storage fails, kept apart because each means something else for the bytes."""
+"""Storage errors.
+
+They are separate classes because each implies something different about the data.
+"""
 
 from trainkeep.errors import TrainkeepError
 
@@ -16,7 +19,7 @@ class Unreachable(StorageError):
 
 
 class OutsideRoots(StorageError):
-    """The place, or the target of a link, lies outside every storage root."""
+    """The location, or the target of a link, lies outside every storage root."""
 
 
 class Changed(StorageError):

@@ -88,7 +88,7 @@ class LocalLocation(Location):
             places = [Path(self.uri_of(path)) for path in paths]
         except NotFound:
             return
-        # Only the directory is resolved: of a link, it is the link that goes.
+        # Resolve only the directory, so that a link is deleted and not its target.
         targets = [self._resolve(str(place.parent)) / place.name for place in places]
         top = self._resolve(self.uri)
         for target in targets:
@@ -161,7 +161,7 @@ class LocalLocation(Location):
             raise Unreachable(f"{place} cannot be reached: {error.strerror}") from error
 
     def _require_mounted(self) -> None:
-        """Absence means nothing while the file system itself is absent."""
+        """Raise if the file system is not mounted, since a missing file then proves nothing."""
         if self._roots is not None:
             root = root_of(self.uri, self._roots)
             if not os.access(root, os.F_OK):

@@ -1,4 +1,4 @@
-"""One spelling for each place, worked out without touching the storage."""
+"""Normalises URIs to one spelling for each location, without touching the storage."""
 
 import os
 import posixpath

@@ -1,4 +1,4 @@
-"""One start of a job, as the registry hears of it: its opening and the reason for its end."""
+"""Reports one start of a job to the registry: its beginning, and the reason for its end."""
 
 import logging
 import threading
@@ -53,7 +53,7 @@ class Attempt:
         self._watcher.close()
         if not self._ranks.is_first:
             return
-        # After a stop signal, an error is only the sound of the other ranks leaving.
+        # After a stop signal, an error is only a side effect of the other ranks exiting.
         reason = reason or stopped or _reason_for(error)
         explained = isinstance(error, GuardTripped)
         if (

@@ -39,7 +39,7 @@ class DrillJob(Job):
         return nullcontext()
 
     def progress(self) -> None:
-        """Nobody is listening."""
+        """Do nothing: a drill reports no progress."""
 
     def finish(self) -> None:
         if self._recorder:

@@ -62,7 +62,7 @@ class Job(Protocol):
         """A sign of life within a phase."""
 
     def finish(self) -> None:
-        """A collective, for an end in good order."""
+        """End training normally. This is a collective."""
 
     def close(self, reason: str | None = None, error: BaseException | None = None) -> None:
-        """No collective: it also serves a rank that is alone in failing."""
+        """Close the job. This is not a collective, so a rank that fails alone can call it."""

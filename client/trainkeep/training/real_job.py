@@ -213,7 +213,7 @@ class RealJob(Job):
         return interval is not None and time.monotonic() - self._saved_at >= interval
 
     def _finish_work(self, seconds: float) -> None:
-        """A signal is about to end the process."""
+        """Finish pending work, because a signal is about to end the process."""
         self.committer.wait(seconds * 2 / 3)
         if self.ranks.is_first:
             self.telemetry.beat()

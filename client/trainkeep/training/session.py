@@ -263,7 +263,7 @@ class Session:
         def on_mismatch(mismatch: StateMismatch) -> None:
             # A drill loads what there is, and its comparison names the rest.
             if exact and not (self._job.drill and mismatch.part):
-                hint = "Pass exact=False to resume with what fits."
+                hint = "Pass exact=False to resume with the parts of the state that match."
                 raise StateMismatch(
                     f"Cannot resume exactly from {path}. {mismatch} {hint}", mismatch.part
                 )

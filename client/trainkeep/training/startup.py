@@ -90,7 +90,10 @@ def find_resume_point(
 
 
 def _refuse_to_start_over(context: RunContext, unknown: str | None) -> None:
-    """An empty answer beside existing work means a wrong name, a new server or a lost record."""
+    """Refuse to start from step 0 when the registry has no checkpoint but the directory does.
+
+    That indicates a wrong run name, a new server or a lost record.
+    """
     if unknown is None:
         return
     refused = f" See also {context.spool.refused_directory}." if context.spool.refused() else ""

@@ -166,12 +166,14 @@ class _Comparison:
                 yield report("weights_unchanged", path, message + ".", name)
         elif has_trained and self.same_layout:
             for path in sorted(self._files_with_moments.keys() - self._changed_files):
-                message = "The others moved on, but this file's tensors are those of the baseline."
+                message = (
+                    "Other files changed, but this file's tensors are still those of the baseline."
+                )
                 yield error("stale_file", path, message, self._files_with_moments[path])
             yield from self._counters_parted()
 
     def _counters_parted(self) -> Iterator[Finding]:
-        """A counter that kept pace with the step until the baseline must not have stopped."""
+        """Detect a counter that kept pace with the step until the baseline, then stopped."""
         now, then = self._now, self._then
         steps = _advance(now.step, then.step) or 0
         for name in ("optimizer", "scheduler"):
@@ -208,7 +210,10 @@ def _has_fixed_shape(tensor: Summary, role: Role) -> bool:
 
 
 def _leap(path: str, new: Summary, old: Summary, role: Role) -> Iterator[Finding]:
-    """Both a ratio and a floor must be passed: what starts near zero grows by any ratio."""
+    """Detect a leap in magnitude, which must exceed both a ratio and an absolute floor.
+
+    A value that starts near zero can grow by any ratio.
+    """
     is_matrix = len(new.shape) > 1
     if role is Role.WEIGHT or (role is Role.UNNAMED and math.prod(new.shape) >= 16):
         ratio = 50 if is_matrix else 100

@@ -1,4 +1,4 @@
-"""What each kind of error rests on. Only proof lets anything delete a checkpoint."""
+"""Classifies errors by their evidence. A checkpoint may be deleted only for proven damage."""
 
 from collections.abc import Iterable, Mapping
 from typing import Any, Literal

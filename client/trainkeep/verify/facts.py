@@ -91,7 +91,11 @@ def _is_sharded_state(layout: FileLayout, holder: str) -> bool:
 
 
 def _follows_steps(scheduler: str, counters: dict[str, int]) -> bool:
-    """Not one that waits for a plateau, nor a stage of a chain, which counts from its start."""
+    """Whether a scheduler's count follows the step.
+
+    That is not so for one that waits for a plateau, or for a stage of a chain, which counts from
+    its own start.
+    """
     is_plateau = f"{scheduler}.num_bad_epochs".lstrip(".") in counters
     return not is_plateau and "_schedulers" not in scheduler.split(".")
 

@@ -169,7 +169,10 @@ class FilePass:
         return _Examined(buffer, view[chunk.hashed.start - chunk.start :], tallies, crcs)
 
     def _hand_in(self, number: int, examined: _Examined) -> None:
-        """Park the chunk, and merge as many as are now in order. Only one can be next."""
+        """Queue a finished chunk, then merge all chunks that are now in order.
+
+        Only one chunk can be next at any time.
+        """
         with self._changed:
             self._parked[number] = examined
             following = self._parked.pop(self._merged, None)

@@ -17,7 +17,7 @@ from trainkeep.verify.sidecars import published_digests
 
 
 class Inventory:
-    """Lists the place. Raises `NotFound` if nothing of the checkpoint is there."""
+    """Lists a location's files. Raises `NotFound` if nothing of the checkpoint is there."""
 
     def __init__(self, location: Location, expected: Iterable[FileRecord] | None) -> None:
         self.location = location

@@ -41,7 +41,7 @@ class Summary(NamedTuple):
 
 
 class Part(NamedTuple):
-    """A file, or the shards that stand for one, since tensors move between those."""
+    """A file, or a group of shards treated as one file because tensors move between them."""
 
     paths: list[str]
     tensors: dict[str, tuple[str, Sequence[Any]]]  # By key: the file and the stored summary.
@@ -102,7 +102,10 @@ def _parts(profile: Profile) -> dict[str, Part]:
 
 
 def paired_parts(profile: Profile, earlier: Profile) -> Iterator[tuple[Part | None, Part]]:
-    """Each part of the earlier checkpoint, after what it has become, if anything."""
+    """Pair each part of the earlier checkpoint with its later counterpart, if it has one.
+
+    The later part comes first.
+    """
     now, before = _parts(profile), _parts(earlier)
     pairs = {name: now.pop(name) for name in before if name in now}
     renamed: dict[str, list[str]] = {}

@@ -1,4 +1,4 @@
-"""Read files, spread over threads, and read again before blaming the bytes."""
+"""Reads files on several threads, and reads a file again before reporting it as damaged."""
 
 import os
 import threading
@@ -94,7 +94,7 @@ class ReaderPool:
                 return FileResult(path, findings=[storage_finding(problem, path)])
             if not scan.is_damaged:
                 if doubted and doubted.version == scan.version and doubted.digest != scan.digest:
-                    message = "One read gave other bytes than the next."
+                    message = "Two reads of the file gave different bytes."
                     scan.findings.append(warning("unstable_read", path, message))
                 return scan
             if doubted and doubted.digest == scan.digest:

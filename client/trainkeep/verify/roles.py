@@ -1,4 +1,7 @@
-"""What a tensor is for, as far as its name tells: one value is damage here and healthy there."""
+"""Infers a tensor's role from its name.
+
+The same value can be damage in one role and healthy in another.
+"""
 
 import re
 from enum import Enum
@@ -36,7 +39,7 @@ _PARAMETER = re.compile(
     r"(_(g|v|orig|[ih]h\w*|l\d+\w*))?|lora_\w+"
 )
 _BEST_MODEL = re.compile(r"best_(model|state|weights|params)(_state)?(_dict)?\.")
-# These speak of the model, whatever other words are in them: `reward_model.`, `log_step`.
+# These mark a tensor as the model's, whatever other words occur: `reward_model.`, `log_step`.
 _MODEL_TERMS = re.compile(
     r"(?<![^.])(?!\w*(loss|metric))\w+_(model|net|network|head|proj|embed|embedding|(en|de)coder"
     r"|mlp|layer|block|features)s?\.|log_step|logit_scale|low_rank"
@@ -154,7 +157,10 @@ def role_of(name: str, dimensions: int, *, in_model: bool = False) -> Role:
 
 
 def _record_word(name: str, leaf: str, dimensions: int, in_model: bool) -> re.Match[str] | None:
-    """The word that makes a record of this tensor. A matrix or a model's own needs a strong one."""
+    """Return the word that marks this tensor as a record, such as a metric or a history.
+
+    A matrix, or a tensor of the model itself, needs an unambiguous word.
+    """
     if leaf.endswith(("min_val", "max_val", "running_mean")):
         return None
     if not in_model and dimensions < 2:

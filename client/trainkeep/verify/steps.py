@@ -1,4 +1,4 @@
-"""The step counters of one checkpoint must tell one story.
+"""Checks that the step counters within one checkpoint are consistent.
 
 They seldom match exactly: loops count from 0 or 1, gradients accumulate, loss scalers skip steps,
 and schedulers tick by step, by epoch or by process. Only what none of these explains is an error.
@@ -68,7 +68,7 @@ def _between_files(directory: str, files: Sequence[FileResult]) -> Iterator[Find
             yield error("step_mismatch", scan.path, message, scan.facts.step_key)
         named = re.search(r"(?:^|/)iter_(\d{7})$", directory)
         if named and scan.facts.step_key == "iteration" and int(named[1]) != scan.facts.step:
-            message = f"It is at iteration {scan.facts.step}, which its directory is not."
+            message = f"It is at iteration {scan.facts.step}, which does not match its directory."
             yield error("step_mismatch", scan.path, message, "iteration")
 
     leaders: dict[tuple[str, str], tuple[FileResult, int]] = {}
@@ -138,7 +138,11 @@ def _explained(
 
 
 def _could_schedule(ticks: int, counts: list[int], holder: FileResult) -> bool:
-    """Behind may be by epoch. Ahead may be by process, as Accelerate ticks, or by a lost count."""
+    """Whether a scheduler's count is plausible for the step.
+
+    It may be lower if it counts epochs, and higher if it ticks once per process (as under
+    Accelerate) or a count was lost.
+    """
     if ticks <= max(counts) + 1 or (len(counts) == 1 and holder.facts.epoch):
         return True
     factors = [ticks // count for count in counts if count and ticks % count == 0]

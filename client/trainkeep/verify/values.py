@@ -48,7 +48,7 @@ def _numbers(path: str, tensor: TensorStats, role: Role) -> Iterator[Finding]:
         message = f"It holds {tensor.low:.3g}, and a variance cannot be negative."
         yield error("negative_variance", path, message, tensor.name)
     elif wild := [value for value in (tensor.high, tensor.low) if _is_wild(value, tensor, role)]:
-        message = f"It holds {wild[0]:.3g}, which no training gives; a flipped exponent bit does."
+        message = f"It holds {wild[0]:.3g}, which suggests a flipped exponent bit, not training."
         yield error("impossible_value", path, message, tensor.name)
 
 
@@ -102,7 +102,7 @@ def _placeholder(scan: FileResult, tensor: TensorStats) -> Iterator[Finding]:
     elif list(tensor.shape) == [0] and not _ONE_RANKS_PART.search(scan.path):
         if not tensor.name.endswith("weight") or "deepspeed" in scan.facts.settings:
             return
-        problem = "It has the shape [0] in a file that stands for a whole model."
+        problem = "It has the shape [0] in a file that should contain a whole model."
     else:
         return
     if role_of(tensor.name, len(tensor.shape)) in (Role.WEIGHT, Role.UNNAMED):
@@ -110,7 +110,7 @@ def _placeholder(scan: FileResult, tensor: TensorStats) -> Iterator[Finding]:
 
 
 def _blank(scan: FileResult) -> Iterator[Finding]:
-    """Any one tensor may start at zero, but not all of a model: that is space never written."""
+    """Detect data that was never written: one tensor may start at zero, but not a whole model."""
     if any(tensor.fingerprint or tensor.magnitude for tensor in scan.tensors):
         return
     matrices = [t for t in scan.tensors if len(t.shape) > 1 and t.elements and t.offset >= 0]

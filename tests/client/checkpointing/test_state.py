@@ -187,7 +187,7 @@ def test_workers_that_share_a_seed_are_pointed_out(tmp_path, caplog, init, own, 
     [
         ({"save_every": 0}, "above 0"),
         ({"save_every": "500"}, "such as '30m'"),
-        ({"global_batch_size": 12}, "no multiple"),
+        ({"global_batch_size": 12}, "not a multiple"),
         ({"run": "a/b"}, "cannot name a run"),
         ({"arm": True}, "Did you mean armed"),
     ],
