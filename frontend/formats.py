@@ -1,4 +1,4 @@
-"""Numbers, durations and times as a tired reader takes them in."""
+"""Formats numbers, durations and times so that they can be read at a glance."""
 
 import math
 from datetime import datetime, timedelta

@@ -36,7 +36,7 @@ GLOSSARY = {
     "sdc": "Silent data corruption: hardware that computes wrong numbers and reports no error.",
     "signature": "A pattern that recognises a cause in a log.",
     "taint": "A checkpoint is tainted if any of the training that led to it ran while silent "
-    "corruption or a numerical fault may have been at work. No start is given it.",
+    "corruption or a numerical fault may have been at work. No job resumes from it automatically.",
     "tier": "Where a copy lives: in memory, on a node's own disk, or in remote storage.",
     "witness": "What the original run recorded for a few steps after a save: loss, learning rate, "
     "and digests of batches and weights. A resume drill must reproduce it.",

@@ -1,4 +1,4 @@
-"""Where a checkpoint stands on the ladder of proof."""
+"""Which of the four increasingly strong checks a checkpoint has passed."""
 
 from dataclasses import dataclass
 

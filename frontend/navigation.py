@@ -56,7 +56,7 @@ class Link:
 
 
 def may_open(request: HttpRequest, url: str) -> bool:
-    """Go by the role that the view itself demands, so that a page never offers a refusal."""
+    """Check the role that the view itself requires, so that no page links to a forbidden one."""
     return has_role(request, getattr(resolve(unquote(url)).func, "role", "viewer"))
 
 

@@ -65,7 +65,10 @@ def form_page(role: str = "oncall") -> Callable[[View], View]:
 
 
 def button(role: str = "oncall") -> Callable[[Callable[..., str]], View]:
-    """A POST with nothing to type. The view returns what to tell the user, who stays put."""
+    """Decorate a view for a POST with no form fields.
+
+    The view returns the message to show, and the user stays on the same page.
+    """
 
     def decorate(view: Callable[..., str]) -> View:
         @page(role, ("POST",))

@@ -1,4 +1,4 @@
-"""The lines of a stored log that are worth showing: the telling ones, and a few around each."""
+"""The lines of a stored log that are shown: the evidence lines, and a few around each."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass

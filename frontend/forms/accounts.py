@@ -25,7 +25,9 @@ class NewUserForm(forms.Form):
 class UserForm(forms.Form):
     role = forms.ChoiceField(choices=Role.choices, help_text=_ROLES)
     is_active = forms.BooleanField(label="May sign in", required=False)
-    password = _new_password(label="New password", required=False, help_text="Empty keeps it.")
+    password = _new_password(
+        label="New password", required=False, help_text="Leave empty to keep the current value."
+    )
 
 
 class PasswordForm(forms.Form):
@@ -41,7 +43,9 @@ class TokenForm(forms.Form):
     name = forms.CharField(max_length=150)
     role = forms.ChoiceField(choices=Role.choices, initial=Role.TRAINER, help_text=_ROLES)
     expires_at = TypedDuration(
-        label="Valid for", required=False, help_text="Such as 90d. Empty never expires."
+        label="Valid for",
+        required=False,
+        help_text="Such as 90d. Leave empty for a token that never expires.",
     )
     runs = Text(2, label="Only these runs", help_text="One name a line. Empty allows every run.")
 

@@ -7,7 +7,9 @@ from kb.notifications.transports import TRANSPORTS
 class ChannelForm(forms.Form):
     name = forms.CharField(max_length=200)
     target = forms.CharField(
-        label="Send to", required=False, help_text="A URL or e-mail addresses. Empty keeps it."
+        label="Send to",
+        required=False,
+        help_text="A URL or e-mail addresses. Leave empty to keep the current value.",
     )
     events = forms.MultipleChoiceField(
         label="Only these events (none ticked sends all)",

@@ -10,7 +10,9 @@ class FleetForm(forms.Form):
     gpus_per_node = forms.IntegerField(label="GPUs per node")
     ettr_objective = forms.FloatField(label="ETTR objective (%)", min_value=1, max_value=99.99)
     price_per_gpu_hour = forms.FloatField(
-        label="Price of a GPU-hour", required=False, help_text="With it, losses show in money too."
+        label="Price of a GPU-hour",
+        required=False,
+        help_text="If set, losses are also shown in money.",
     )
     currency = forms.CharField(max_length=8)
     nodes = forms.IntegerField(
@@ -34,7 +36,7 @@ class NewFleetForm(forms.Form):
 
 class BudgetForm(forms.Form):
     phase = forms.ChoiceField(choices=Budget.Phase.choices)
-    cause = optional_choice(CAUSES.items(), "Any cause without its own")
+    cause = optional_choice(CAUSES.items(), "Any cause without its own budget")
     seconds = TypedDuration(
         label="Budget",
         required=False,
@@ -70,7 +72,7 @@ class SwapForm(forms.Form):
     spare = forms.CharField(
         label="Spare to put in",
         required=False,
-        help_text="Empty takes the ready spare whose turn it is.",
+        help_text="Leave empty to use the ready spare that has waited longest.",
         widget=forms.TextInput({"list": "suggestions"}),
     )
 

@@ -9,7 +9,7 @@ class GameDayForm(forms.Form):
     throwaway = forms.BooleanField(
         label="It is a new run, started only for this",
         required=False,
-        help_text="Then all of it stays out of the metrics.",
+        help_text="The whole run is then left out of the metrics.",
     )
     planned_for = TypedTime(label="When", help_text="Empty is now.")
     title = forms.CharField(required=False, max_length=200)
@@ -24,6 +24,6 @@ class GameDayForm(forms.Form):
 class InjectionForm(forms.Form):
     node = forms.CharField()
     by_command = forms.BooleanField(
-        label="Have a worker cause it with the configured command", required=False
+        label="Have a worker cause the fault with the configured command", required=False
     )
     at = TypedTime(label="Caused by hand at", help_text="Empty is now.")

@@ -6,24 +6,28 @@ from registry.importers import FORMATS, Options
 
 class ImportForm(forms.Form):
     file = forms.FileField()
-    fleet = forms.CharField(required=False, help_text="It is made if it is new.")
+    fleet = forms.CharField(required=False, help_text="The fleet is created if it does not exist.")
     nodes = forms.IntegerField(label="Nodes in the fleet", required=False)
     start = forms.CharField(label="Its history starts", required=False, help_text="A date.")
     zone = forms.CharField(
         label="Time zone",
         required=False,
-        help_text="For times that name none, such as Europe/Paris. Empty is UTC.",
+        help_text="The zone of times that have none, such as Europe/Paris. Leave empty for UTC.",
     )
     dates = optional_choice(
         [("day-first", "1 February"), ("month-first", "2 January")],
         "Tell from the file",
         label="01/02/2024 means",
     )
-    encoding = EncodingName(help_text="Empty detects it for a table, and is UTF-8 otherwise.")
+    encoding = EncodingName(
+        help_text="If empty, a table's encoding is detected and other files are read as UTF-8."
+    )
     runs = optional_choice([("name", "The same job name")], "The same job id", label="One run is")
     node = forms.CharField(label="The node whose log it is", required=False)
     boot = forms.CharField(
-        label="When it booted", required=False, help_text="Needed where times are in seconds."
+        label="When it booted",
+        required=False,
+        help_text="Needed if the log's times are seconds since boot.",
     )
 
     def __init__(self, format: str, **options: object) -> None:

@@ -123,7 +123,7 @@ class DismissForm(forms.Form):
 class MergeForm(forms.Form):
     into = forms.CharField(
         label="The incident to keep",
-        help_text="Its address or id. Those of about the same time are suggested.",
+        help_text="The incident's URL or id. Incidents from about the same time are suggested.",
         widget=forms.TextInput({"list": "suggestions"}),
     )
 

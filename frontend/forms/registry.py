@@ -52,7 +52,7 @@ class PolicyForm(forms.Form):
         label="Keep older ones for (days)",
         min_value=0,
         max_value=36_500,
-        help_text="At growing distances, since silent corruption is found days late.",
+        help_text="They are kept at growing intervals, since silent corruption is found days late.",
     )
     delete_enabled = forms.BooleanField(
         label="Delete the files that the plan drops", required=False

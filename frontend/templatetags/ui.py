@@ -133,7 +133,7 @@ def badge(state: Any, label: str = "", tone: str = "") -> SafeString:
 
 @register.simple_tag
 def standing(checkpoint: Checkpoint) -> SafeString:
-    """A checkpoint's three facts: its bytes always, its taint and drill where there are any."""
+    """Show a checkpoint's status, and its taint and drill state if it has any."""
     facts = [badge(checkpoint.status)]
     if checkpoint.tainted:
         facts.append(badge("tainted"))

@@ -36,7 +36,7 @@ def set_budget(request: HttpRequest, name: str) -> HttpResponseBase:
 
     def save(values: dict[str, Any]) -> None:
         budgets.set_budget(fleet, actor=actor(request), **values)
-        messages.success(request, "The budget holds for faults from now on.")
+        messages.success(request, "The budget applies to faults from now on.")
 
     form, back = BudgetForm(**posted(request)), reverse("fleet-budgets", args=[name])
     return run_form(request, form, save, title="Set a budget", parent=name, back=back)

@@ -97,7 +97,7 @@ def override(request: HttpRequest, pk: uuid.UUID) -> HttpResponseBase:
         ReasonForm(**posted(request)),
         save,
         title=f"Resume {run} from {checkpoint}",
-        intro="This holds until a new attempt has saved a checkpoint.",
+        intro="This applies until a new attempt has saved a checkpoint.",
         back=reverse("checkpoint", args=[pk]),
         submit="Set the resume point",
     )

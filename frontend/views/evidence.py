@@ -56,7 +56,7 @@ def log_page(request: HttpRequest, pk: uuid.UUID) -> HttpResponseBase:
 @page()
 def download(request: HttpRequest, pk: uuid.UUID) -> HttpResponseBase:
     evidence = get_object_or_404(Evidence, pk=pk)
-    # Never the file's own type: an uploaded page must not be shown as one of ours.
+    # Never the file's own type: an uploaded HTML page must not run with this site's origin.
     response = HttpResponse(content_of(evidence), content_type="application/octet-stream")
     is_file = evidence.kind == Evidence.Kind.FILE
     return as_download(response, evidence.title if is_file else f"{evidence.kind}-{pk.hex[:8]}.txt")

@@ -84,7 +84,7 @@ def edit_fleet(request: HttpRequest, name: str) -> HttpResponseBase:
         if nodes is not None:
             fleets.set_size(fleet, nodes, since)
         elif since:
-            raise ValidationError({"nodes": "Give the size that holds from then."})
+            raise ValidationError({"nodes": "Give the fleet's size from that time on."})
 
     return run_form(
         request,

@@ -157,7 +157,10 @@ def _recent_runs() -> list[str]:
 
 @contextmanager
 def _warning_of_new_run(request: HttpRequest, name: str | None) -> Iterator[None]:
-    """A mistyped name would make a new run, and taint none of the real one's checkpoints."""
+    """Warn when a run name is new.
+
+    A mistyped name would create a new run, and taint none of the real run's checkpoints.
+    """
     new = name and not Run.objects.filter(name=name).exists()
     yield
     if new:

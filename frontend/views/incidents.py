@@ -95,7 +95,9 @@ def stamp(request: HttpRequest, pk: uuid.UUID) -> str:
     incident, now = get_object_or_404(Incident, pk=pk), timezone.now()
     stamped = incidents.stamp_progress(incident, actor=actor(request), note="", **{field: now})
     if getattr(stamped, field) is None:
-        raise Conflict("The present would be out of order with its other times. Edit them instead.")
+        raise Conflict(
+            "The current time is out of order with the incident's other times. Edit them instead."
+        )
     return f"Stamped as {field.removesuffix('_at')}."
 
 
@@ -172,7 +174,7 @@ def merge(request: HttpRequest, pk: uuid.UUID) -> HttpResponseBase:
         MergeForm(**posted(request)),
         save,
         title="Merge into another incident",
-        intro="The other one takes over this one's times, nodes, evidence, comments and taint.",
+        intro="The other incident gets this one's times, nodes, evidence, comments and taint.",
         parent=incident.title,
         back=reverse("incident", args=[pk]),
         submit="Merge",

@@ -56,7 +56,7 @@ def change_state(request: HttpRequest, name: str) -> HttpResponseBase:
         NodeStateForm(**posted(request), initial={"state": request.GET.get("state", node.state)}),
         save,
         title=f"Change the state of {name}",
-        intro="Putting a node in service also clears it in every incident that holds it.",
+        intro="Putting a node in service also clears it in every incident that keeps it out.",
         parent=name,
         back=reverse("node", args=[name]),
     )

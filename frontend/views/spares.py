@@ -69,7 +69,7 @@ def rotate(request: HttpRequest, name: str) -> HttpResponseBase:
         SwapForm(**posted(request)),
         save,
         title="Rotate a spare",
-        intro="A spare goes into service, and a working node rests in its place.",
+        intro="A spare goes into service, and a working node becomes a spare in its place.",
         parent=name,
         back=reverse("fleet-spares", args=[name]),
         submit="Rotate",

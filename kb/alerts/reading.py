@@ -119,7 +119,7 @@ def _cause(
     found = diagnose(f"NVRM: Xid (PCI:0000:00:00): {code[:6]}," if code else words)
     stated = labels.get("cause", "")
     if code and found.cause == "none" and stated not in CAUSES:
-        raise Ignored(f"Xid {code} alone is no fault.")
+        raise Ignored(f"Xid {code} alone is not a fault.")
     by_name = cause_from_words(name)
     choices = [stated, *([found.cause, by_name] if code else [by_name, found.cause])]
     cause = next((one for one in choices if one in CAUSES and one != "unknown"), "unknown")

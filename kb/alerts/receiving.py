@@ -88,7 +88,7 @@ def _incident_for(firing: Firing, fleet: str | None, actor: str) -> Incident:
     if not at_fault and not run and (sibling := _sibling(firing)):
         return sibling.incident
     now = timezone.now()
-    # Later than that, this is a repeat of an alert that someone has long been told of.
+    # After this time, the alert is a repeat of one that people were notified of long ago.
     prompt = firing.started_at <= now <= firing.started_at + JOIN_WINDOW and not firing.resolved_at
     named = firing.labels.get("fleet") or fleet
     incident, _ = incidents.report_fault(
@@ -123,7 +123,9 @@ def _sibling(firing: Firing) -> Alert | None:
 
 def _resolve(alert: Alert, at: datetime, incident: Incident, actor: str) -> None:
     where = f" on {alert.host}" if alert.host else ""
-    caution = "" if alert.ends_fault else " That does not show that the fault is repaired."
+    caution = (
+        "" if alert.ends_fault else " A resolved alert does not show that the fault is repaired."
+    )
     text = f"The alert {alert.name}{where} resolved at {at.isoformat(timespec='seconds')}.{caution}"
     incidents.add_note(incident, text, actor=actor)
     if incident.status != Incident.Status.OPEN or incident.cause == "sdc":
@@ -133,7 +135,7 @@ def _resolve(alert: Alert, at: datetime, incident: Incident, actor: str) -> None
     )
     alerts = list(own.only("host", "resolved_at", "ends_fault"))
     lasting = [other for other in alerts if not (other.resolved_at and other.ends_fault)]
-    # Where a crash or a person also told of it, the alert's end is not the whole story.
+    # If a crash or a person also reported the fault, the end of the alert does not resolve it.
     only_alerts = not incident.reports.exclude(source=Incident.Source.ALERT).exists()
     at = max(at, incident.occurred_at)
     down = incident.node_links.filter(cleared_at=None)

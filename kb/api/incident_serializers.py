@@ -1,4 +1,4 @@
-"""The shapes of incidents in requests and answers."""
+"""Serializers for incidents in requests and responses."""
 
 from typing import Any
 

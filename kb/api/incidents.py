@@ -88,7 +88,7 @@ class Confirm(IncidentView):
 
     @extend_schema(request=None, responses=IncidentSerializer)
     def post(self, request: Request, id: uuid.UUID) -> Response:
-        """Let what a run-limited token reported hold its nodes, and taint, in every run."""
+        """Confirm a run-limited token's report: it then excludes nodes and taints in all runs."""
         return self.answer(incidents.confirm_incident(self.incident(id), actor=self.actor))
 
 

@@ -27,7 +27,7 @@ class SimilarSerializer(serializers.Serializer):
 
 
 class SimilarIncidents(IncidentView):
-    # The answer reaches across runs.
+    # The response includes other runs' incidents.
     run_scoped = False
 
     @extend_schema(responses=SimilarSerializer(many=True))

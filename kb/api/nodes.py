@@ -86,7 +86,7 @@ class OneNode(ApiView):
 
     @extend_schema(request={"application/json": NodeEdit}, responses=NodeSerializer)
     def patch(self, request: Request, node: str) -> Response:
-        """Assign a state. `in_service` also clears the node in every incident that holds it."""
+        """Assign a state. `in_service` also clears the node in every incident that keeps it out."""
         body = self.body(NodeEdit)
         with transaction.atomic():
             lock_history()

@@ -83,7 +83,7 @@ def _facts(incident: Incident) -> Iterator[tuple[str, object]]:
     yield "Reported by", incident.get_source_display()
     yield "Suspect since", markdown.moment(incident.suspect_since)
     yield "Suspect until", markdown.moment(incident.suspect_until)
-    # The registry hangs this on incidents that taint.
+    # The registry adds this attribute to incidents that taint.
     if taint := getattr(incident, "taint_scope", None):
         yield "Suspect checkpoints", f"{taint.checkpoint_count} ({taint.gpu_hours:,.1f} GPU-hours)"
 

@@ -41,8 +41,8 @@ def _command_for(event: NodeEvent) -> str:
         return "suspect"
     if state == Node.State.SPARE:
         return "reserve"
-    # A suspect node is let go as soon as its job trains elsewhere. If no command of ours took it
-    # out, releasing it could only undo what the scheduler's health check or an admin did.
+    # A suspect node is released as soon as its job trains elsewhere. If no trainkeep command took
+    # it out, a release command could only undo what the scheduler's health check or an admin did.
     return "release" if previous != Node.State.SUSPECT or _taken_out(event.node) else ""
 
 

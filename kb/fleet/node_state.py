@@ -1,4 +1,4 @@
-"""A node's state follows from what an operator assigned and from the incidents that hold it."""
+"""Derives a node's state from what an operator assigned and the incidents that keep it out."""
 
 from collections.abc import Iterable
 
@@ -19,7 +19,7 @@ def holding_links() -> QuerySet[IncidentNode]:
 
 
 def accusing_links() -> QuerySet[IncidentNode]:
-    """The same, with those that hold a node only for the runs of the token that reported it."""
+    """Like `holding_links`, plus the links that apply only to the reporting token's runs."""
     return IncidentNode.objects.filter(
         Q(incident__cause="sdc", incident__status__in=Incident.STANDING)
         | Q(incident__cause__in=HARDWARE_CAUSES, incident__status=Incident.Status.OPEN),
@@ -31,7 +31,7 @@ def accusing_links() -> QuerySet[IncidentNode]:
 def follow_incident(
     incident: Incident, *, dropped: Iterable[int] = (), actor: str, new_recovery: bool = False
 ) -> None:
-    """Bring an incident's nodes, and those just dropped from it, in line with the incident."""
+    """Update the states of an incident's nodes, and of those just removed from it."""
     following = incident.node_links.filter(cleared_by="")
     if incident.cause == "sdc":
         # The job recovering elsewhere says nothing about a node that computes wrongly.

@@ -57,7 +57,7 @@ def record_check(
     checked_at: datetime | None = None,
     actor: str = "",
 ) -> NodeCheck:
-    """Put a test of a node on record. A pass releases nothing: that is a person's decision."""
+    """Record a test of a node. A pass does not put it back in service: a person decides that."""
     if kind not in NodeCheck.Kind.values:
         raise ValidationError({"kind": f"The kinds are: {', '.join(NodeCheck.Kind.values)}."})
     lock_history()

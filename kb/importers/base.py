@@ -158,7 +158,10 @@ def unreadable(error: LogError) -> ValidationError:
 
 
 def record_id(*parts: object) -> uuid.UUID:
-    """The id of a record with these marks. Changing how it is made would import all again."""
+    """Derive a record's id from these values.
+
+    Changing the derivation would make every record import again as new.
+    """
     digest = hashlib.sha256("\x1f".join(map(str, parts)).encode(errors="replace")).digest()
     return uuid.UUID(bytes=digest[:16], version=5)
 

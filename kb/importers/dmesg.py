@@ -80,7 +80,7 @@ def _placed_events(data: bytes, options: Options) -> Iterator[Event]:
             event.time = boot + timedelta(seconds=event.uptime)
         lacks = {}
         if not event.writer:
-            lacks["node"] = f"Line {event.line} names no host. Say whose log this is."
+            lacks["node"] = f"Line {event.line} names no host. Name the node that this log is from."
         if event.time is None and event.uptime is None:
             lacks["file"] = f"Line {event.line} has no time. Use `dmesg --time-format iso`."
         elif event.time is None:
@@ -123,7 +123,10 @@ def _record(episode: Episode) -> PastIncident:
 
 
 def _already_known(incident: Incident, episode: Episode) -> bool:
-    """Whether an alert or another copy of the log told of it: times drift, and old lines go."""
+    """Whether an alert or another copy of the log already reported the fault.
+
+    Copies can differ, because times drift and old lines are dropped.
+    """
     began, ended = incident.occurred_at, episode.events[-1].time or incident.occurred_at
     from_log = Q(
         details__imported_from="dmesg",

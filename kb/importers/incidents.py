@@ -102,7 +102,7 @@ def _columns(header: list[str], outcome: Outcome) -> list[str | None]:
         f"{header[i]} as {c}" for i, c in sorted(ours.items()) if _key(header[i]) != key_of(c)
     ]
     if renamed:
-        outcome.notes.append(f"Columns were read so: {', '.join(renamed)}.")
+        outcome.notes.append(f"Columns were mapped as follows: {', '.join(renamed)}.")
     if _key(header[chosen["occurred_at"][1]]) == "date":
         ours |= {index: _CLOCK_COLUMN for index, name in enumerate(header) if _key(name) == "time"}
     others = {i: storable(name[:100]) for i, name in enumerate(header) if name and i not in ours}
@@ -210,7 +210,7 @@ def _note_assumptions(
         outcome.notes.append("Times with no zone were read as UTC. The option zone changes that.")
     guessed = Counter((row.foreign_cause, row.record.incident.cause) for row in accepted)
     if shown := [f"{quote(word)} as {cause}" for (word, cause), _ in guessed.most_common() if word]:
-        outcome.notes.append(f"Causes were read so: {', '.join(shown[:20])}.")
+        outcome.notes.append(f"Causes were mapped as follows: {', '.join(shown[:20])}.")
     incidents = [row.record.incident for row in accepted]
     if unended := sum(i.status == Incident.Status.OPEN and not i.recovered_at for i in incidents):
         outcome.notes.append(

@@ -34,7 +34,7 @@ def extend_history(fleet: Fleet, until: datetime) -> None:
 
 
 def record_size(fleet: Fleet, since: datetime, nodes: int, outcome: Outcome) -> None:
-    """Record the fleet's size from a time on, and say so if that corrects an earlier figure."""
+    """Record the fleet's size from a time on, and add a note if that corrects an earlier size."""
     known = fleet.sizes.filter(since=since).values_list("nodes", flat=True).first()
     if known not in (None, nodes):
         outcome.notes.append(f"The size of {fleet.name} changes from {known:,} to {nodes:,} nodes.")

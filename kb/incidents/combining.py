@@ -1,4 +1,4 @@
-"""What two accounts of one fault add up to. It never taints less than either did alone."""
+"""Combines two reports of one fault. The result never taints less than either did alone."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -20,13 +20,13 @@ def account_of(incident: Incident, values: Account) -> dict[str, Any]:
 
 
 def obstacle(first: Account, second: Account) -> str | None:
-    """Why one incident cannot stand for both, if it cannot."""
+    """Return why the two cannot be combined into one incident, or None if they can."""
     if first["run"] and second["run"] and first["run"] != second["run"]:
         return "They stopped different runs, and each run's metrics need their own."
     # A person may have confirmed a worker's taint, or have yet to. Neither would carry over.
     raised_by_worker = {first["source"], second["source"]} & set(Incident.FOUND_BESIDE_THE_JOB)
     if second["cause"] in TAINTING_CAUSES and second["source"] in raised_by_worker:
-        return "An incident whose taint a worker raised has to be the one that is kept."
+        return "The incident whose taint was raised by a worker must be the target of the merge."
     if {first["cause"], second["cause"]} <= TAINTING_CAUSES:
         same = all(first[field] == second[field] for field in ("cause", "run", "attempt_id"))
         named = _names_attempt(first) and _names_attempt(second)
@@ -45,7 +45,7 @@ def obstacle(first: Account, second: Account) -> str | None:
 
 
 def combine(first: Account, second: Account) -> dict[str, Any]:
-    """The values for `first` once it stands for `second` too."""
+    """Return the values that `first` has once `second` is combined into it."""
     lead, other = (second, first) if _weight(second) > _weight(first) else (first, second)
     values = {field: lead[field] for field in _DIAGNOSIS}
     if lead["cause"] == other["cause"] and not lead["signature"]:
@@ -82,12 +82,12 @@ def _names_attempt(account: Account) -> bool:
 
 
 def _weight(account: Account) -> int:
-    """How much a cause explains. A hang or a crash is what a deeper fault looks like."""
+    """Rank a cause by how much it explains. A hang or a crash is a symptom of a deeper fault."""
     cause = account["cause"]
     if cause in TAINTING_CAUSES:
         return 5
     if cause in HARDWARE_CAUSES:
-        # Ranks that lose a peer report the network, whatever became of the peer.
+        # Ranks that lose a peer report a network error, whatever happened to the peer.
         return 3 if cause == "network" and account["source"] == Incident.Source.CRASH else 4
     if account["source"] == Incident.Source.ATTEMPT and cause == "unknown":
         return -1

@@ -55,7 +55,7 @@ def _run_of(draft: Draft, fleet: Fleet | None) -> Run | str | None:
     incident = draft.incident
     if incident.attempt_id:
         return run_of_attempt(incident.attempt_id, draft.run_name) or draft.run
-    # An alert waits for the job's own report, and taint finds its attempts by itself.
+    # An alert gets its run from the job's own report, and taint finds its attempts without one.
     stated = incident.source in (Incident.Source.MANUAL, Incident.Source.API)
     fault = incident.kind == Incident.Kind.UNPLANNED and incident.cause not in TAINTING_CAUSES
     if draft.run or not (stated and fault):
@@ -66,7 +66,7 @@ def _run_of(draft: Draft, fleet: Fleet | None) -> Run | str | None:
 
 
 def store_draft(draft: Draft, actor: str) -> Incident:
-    """Store a placed draft as an incident of its own."""
+    """Store a draft that `place` has prepared as a new incident."""
     incident = draft.incident
     incident.created_by = actor
     incident.budgets = FleetBudgets(incident.fleet).for_cause(incident.cause, incident.occurred_at)

@@ -61,7 +61,10 @@ def draft_incident(fields: NewIncident) -> Draft:
 
 
 def _take_times(draft: Draft, found: Diagnosis) -> None:
-    """A log's stamps seldom name their zone, so they count only where all else agrees."""
+    """Take times from the log only if they agree with all other known times.
+
+    A log's timestamps seldom name their zone.
+    """
     incident, occurred_at = draft.incident, found.occurred_at
     if occurred_at is None:
         return

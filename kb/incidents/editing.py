@@ -1,4 +1,4 @@
-"""Corrections to an incident. Each is on its timeline, and none overwrites another unseen."""
+"""Edits to an incident. Each is recorded on its timeline, and none silently overwrites another."""
 
 from collections.abc import Iterable, Mapping
 from datetime import datetime
@@ -124,7 +124,7 @@ def dismiss_incident(incident: Incident, *, actor: str, reason: str = "") -> Inc
 
 @transaction.atomic
 def confirm_incident(incident: Incident, *, actor: str) -> Incident:
-    """Let what a run-limited token reported hold its nodes, and taint, in every run."""
+    """Confirm a run-limited token's report: it then excludes nodes and taints in all runs."""
     incident = _lock_unmerged(incident)
     if incident.limited_to_runs is not None:
         if (caller := authority.current()).runs is not None:

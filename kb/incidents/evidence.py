@@ -49,7 +49,7 @@ def add_log(
     def learn(target: Incident, _: Evidence) -> None:
         lessons = lessons_of(read, target, values_of(target)["nodes"])
         if target.cause in TAINTING_CAUSES:
-            # Naming a node moves the window, which is not for an attachment to do.
+            # Naming a node would move the taint window, which attaching a log must not do.
             lessons.pop("nodes", None)
         apply_changes(target, lessons, actor=actor)
 

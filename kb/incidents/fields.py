@@ -50,5 +50,6 @@ class NewIncident(IncidentChanges, total=False):
     advice: str
     game_day: bool
     demo: bool
-    # It was put into a drill or a self-check on purpose, so it holds no node and taints nothing.
+    # The fault was injected into a drill or a self-check, so it excludes no node and taints
+    # nothing.
     injected: bool

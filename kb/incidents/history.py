@@ -42,7 +42,7 @@ class Stored:
 
 @transaction.atomic
 def store_history(fleet: Fleet, records: Sequence[PastIncident], *, actor: str) -> Stored:
-    """Store all of the records or none. One that is known only gains the endings that it lacked."""
+    """Store all of the records or none. A known record only gains the end times that it lacked."""
     stored, budgets = Stored(), FleetBudgets(fleet)
     unique = list({record.incident.id: record for record in records}.values())
     for batch in batched(unique, _BATCH):
@@ -98,7 +98,7 @@ def _insert(fleet: Fleet, records: list[PastIncident], budgets: FleetBudgets, ac
 
 
 def _complete(incident: Incident, record: PastIncident, actor: str) -> bool:
-    """Add the endings that a later copy of the same source knows of. Returns whether any was."""
+    """Add end times from a later copy of the same source. Returns whether any was added."""
     if incident.status not in Incident.STANDING:
         return False
     changed = False

@@ -10,7 +10,7 @@ Limit = list[str] | None
 
 
 def can_reach_other_runs(values: Mapping[str, Any]) -> bool:
-    """Whether an incident with this cause and these nodes can hold a node or taint."""
+    """Whether an incident with this cause and these nodes can exclude a node or taint."""
     return bool(values["nodes"]) or values["cause"] in TAINTING_CAUSES
 
 
@@ -21,7 +21,7 @@ def limit_for(values: Mapping[str, Any]) -> Limit:
 
 
 def may_join(first: Mapping[str, Any], second: Mapping[str, Any]) -> bool:
-    """Whether two reports can be one incident, with neither gaining or losing any reach."""
+    """Whether two reports can be one incident without changing which runs either affects."""
     if first["limited_to_runs"] == second["limited_to_runs"]:
         return True
     trusted, limited = sorted((first, second), key=lambda one: one["limited_to_runs"] is not None)

@@ -1,4 +1,4 @@
-"""A log as it is kept: decoded, masked, diagnosed, and cut down to the part that tells."""
+"""Prepares a log for storage: decoded, masked, diagnosed, and cut down to the relevant part."""
 
 from dataclasses import dataclass
 from typing import Any

@@ -1,4 +1,4 @@
-"""Two incidents that a person finds to be one."""
+"""Merging two incidents that a person has found to be the same fault."""
 
 from django.core.exceptions import ValidationError
 from django.db import transaction
@@ -13,7 +13,7 @@ from trainkeep_site.core.errors import Conflict
 
 @transaction.atomic
 def merge_incidents(duplicate: Incident, *, into: Incident, actor: str) -> Incident:
-    """Let `into` stand for both, with the times, nodes, words, evidence and taint of both."""
+    """Merge into `into`, which gets the times, nodes, text, evidence and taint of both."""
     if duplicate.id == into.id:
         raise ValidationError({"into": "An incident cannot be merged into itself."})
     duplicate, into = lock(duplicate), lock(into)

@@ -145,7 +145,8 @@ def _same_fault(known: Account, report: Account) -> bool:
         # A guard that is not armed only reports: the job went on, so what follows is another fault.
         if one["details"].get("armed") is False:
             return False
-        # Under a tainting cause, a broken node would be either let go or taken to corrupt data.
+        # Combined under a tainting cause, a broken node would be either released or treated as
+        # corrupting data.
         covered = one["cause"] == "sdc" and set(other["nodes"]) <= set(one["nodes"])
         broken = other["cause"] in HARDWARE_CAUSES - TAINTING_CAUSES and other["nodes"]
         if one["cause"] in TAINTING_CAUSES and broken and not covered:

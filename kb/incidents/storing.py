@@ -1,4 +1,4 @@
-"""The one way in which a stored incident changes: locked, checked, put on record, announced."""
+"""The only code that changes a stored incident: it locks, validates, records and announces."""
 
 import uuid
 from collections.abc import Mapping
@@ -25,7 +25,7 @@ def lock(incident: Incident) -> Incident:
 
 
 def lock_surviving(incident: Incident) -> Incident:
-    """Lock the incident or, if it was merged, the one that it lives on in."""
+    """Lock the incident or, if it was merged, the incident that it was merged into."""
     incident = lock(incident)
     return lock_surviving(incident.merged_into) if incident.merged_into else incident
 

@@ -1,4 +1,4 @@
-"""Words on an incident's timeline."""
+"""Comments and notes on an incident's timeline."""
 
 import uuid
 

@@ -26,7 +26,7 @@ class Evidence(models.Model):
     text = models.TextField(blank=True)
     # The number that the excerpt's first line had in the whole log.
     first_line = models.PositiveIntegerField(default=1)
-    # The telling lines, as [{line, text, file}].
+    # The evidence lines, as [{line, text, file}].
     marks = MaskedJSONField(default=list, blank=True)
     url = models.TextField(blank=True)
     # The id of the drill or the checkpoint. Those belong to the registry, so this is no key.

@@ -54,7 +54,7 @@ class Node(models.Model):
     state = models.CharField(
         max_length=12, choices=State.choices, default=State.IN_SERVICE, db_index=True
     )
-    # What an operator chose. `state` is this, unless an incident holds the node.
+    # What an operator chose. `state` equals this, unless an incident keeps the node out of service.
     assigned_state = models.CharField(
         max_length=12, choices=State.choices, default=State.IN_SERVICE
     )

@@ -49,7 +49,7 @@ class Incident(models.Model):
         FIX = "fix", "Fixed the cause"
 
     FOUND_BESIDE_THE_JOB = (Source.TELEMETRY, Source.DRILL, Source.DOUBLE_RUN, Source.SELFCHECK)
-    # Dismissed and merged incidents are kept on record, and count for nothing.
+    # Dismissed and merged incidents stay on record, but do not affect taint, nodes or metrics.
     STANDING = (Status.OPEN, Status.RESOLVED)
 
     id = models.UUIDField(primary_key=True, default=uuid.uuid4)
@@ -122,7 +122,7 @@ class Incident(models.Model):
 
     @property
     def leaves_job_running(self) -> bool:
-        """Whether it was found beside a job that went on, so that no restart is awaited."""
+        """Whether the job kept running when the fault was found, so that no restart is expected."""
         unarmed_guard = self.details.get("armed") is False
         return unarmed_guard or self.source in self.FOUND_BESIDE_THE_JOB
 

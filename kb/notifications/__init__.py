@@ -36,7 +36,7 @@ def notify(
     path: str = "",
     data: dict[str, Any] | None = None,
 ) -> bool:
-    """Tell the channels that want this event, unless it was already told under this key.
+    """Notify the channels that want this event, unless it was already sent under this key.
 
     Nothing is sent before the caller's transaction commits. `path` is the page to link to.
     Returns whether the notification is new.
@@ -57,14 +57,14 @@ def notify(
 
 
 def hand_over(event: str, key: str, heir: str) -> None:
-    """Let what was told under one key count as told under another."""
+    """Treat what was sent under one key as also sent under another."""
     told = Notification.objects.filter(event=event)
     if not told.filter(key=heir).exists():
         told.filter(key=key).update(key=heir)
 
 
 def rearm(event: str, key: str) -> None:
-    """Let a condition that has passed be told again if it comes back."""
+    """Allow a new notification if a condition that has cleared comes back."""
     Notification.objects.filter(event=event, key=key).update(key=f"{key}:{uuid.uuid4()}")
 
 

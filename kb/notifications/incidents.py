@@ -23,7 +23,7 @@ def tell_of_change(incident: Incident, created: bool) -> None:
     if incident.status not in Incident.STANDING:
         return
     taints = incident.cause in TAINTING_CAUSES
-    # A failed drill is told by itself. A fault that turns out to taint is told again.
+    # A failed drill sends its own notification. A fault that turns out to taint is notified again.
     if (created and incident.source != Incident.Source.DRILL) or taints:
         key = f"{incident.id}:{incident.cause}" if taints else str(incident.id)
         _notify("incident", key, incident, incident.title)
@@ -34,7 +34,10 @@ def tell_of_change(incident: Incident, created: bool) -> None:
 
 
 def tell_of_running_overruns() -> None:
-    """A job that stays down changes no record, so the clock has to be watched."""
+    """Notify about open incidents that are over budget.
+
+    This runs periodically, because a job that stays down changes no record.
+    """
     down = Incident.objects.filter(
         status=Incident.Status.OPEN, occurred_at__gte=timezone.now() - _WATCHED, demo=False
     )

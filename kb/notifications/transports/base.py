@@ -36,7 +36,7 @@ class Transport(ABC):
         """What an admin typed, as it is stored. Raises ValidationError."""
 
     def shown_target(self, target: str) -> str:
-        """The target without anything that lets its holder send."""
+        """Return the target for display, without any secret that would let a reader send to it."""
         return target
 
     def new_secret(self) -> str:
