@@ -1,4 +1,4 @@
-"""Letting a restored or copied installation act, without any of its old work firing."""
+"""Activates a restored or copied installation, without running any work that it had queued."""
 
 from dataclasses import dataclass, field
 
@@ -54,7 +54,7 @@ def activate(*, actor: str) -> Activation:
 
 
 def _drop_waiting_work(actor: str) -> None:
-    """The original has probably done it since, or has learnt that it must not."""
+    """Drop queued work: the original installation has probably done it since, or cancelled it."""
     Delivery.objects.filter(state=Delivery.State.PENDING).update(
         state=Delivery.State.FAILED, error=INACTIVE
     )

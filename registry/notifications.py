@@ -54,7 +54,7 @@ def tell_of_waiting_taint(incident: Incident, scope: TaintScope) -> None:
         str(incident.id),
         title=f"Confirm or dismiss: {incident.title}",
         text=f"It taints {scope.gpu_hours:,.1f} GPU-hours of training, in {', '.join(scope.runs)}. "
-        "No start is given those checkpoints. A run that would have to roll back too far to get "
+        "No job resumes from those checkpoints. A run that would have to roll back too far to get "
         "past them cannot start until someone confirms the taint or dismisses the incident.",
         path=f"/incidents/{incident.id}/",
         data={"incident": str(incident.id), "runs": scope.runs, "gpu_hours": scope.gpu_hours},

@@ -20,7 +20,11 @@ _REPORTED_REASONS = [reason for reason in Attempt.Reason.values if reason != Att
 class AttemptEdit(Body):
     nodes = Hosts(required=False)
     resumed_from = Id(required=False, allow_null=True)
-    weights_from = Id(required=False, allow_null=True, help_text="A parent that gave weights only.")
+    weights_from = Id(
+        required=False,
+        allow_null=True,
+        help_text="The checkpoint from which only the weights were loaded.",
+    )
     gpus = serializers.IntegerField(
         required=False, allow_null=True, min_value=0, max_value=_MAX_DEVICES
     )

@@ -34,7 +34,11 @@ class NewCheckpoint(Body):
     blocking_seconds = Number(required=False, allow_null=True, min_value=0, max_value=1e7)
     files = Files(required=False, allow_null=True)
     tier = serializers.ChoiceField(Tier.choices, required=False)
-    base = Id(required=False, allow_null=True, help_text="What a differential one builds on.")
+    base = Id(
+        required=False,
+        allow_null=True,
+        help_text="The checkpoint that a differential checkpoint builds on.",
+    )
     metadata = Document(required=False)
 
 
@@ -153,7 +157,7 @@ class Verify(RegistryView):
 
     @extend_schema(request=None, responses={202: CheckpointReceipt})
     def post(self, request: Request, id: uuid.UUID) -> Response:
-        """Check it again. Its status stands until the check ends."""
+        """Verify it again. Its status is unchanged until the verification ends."""
         checkpoint = self.checkpoint_with(id)
         if not request_verification(checkpoint) and checkpoint.status != Status.DELETED:
             raise Conflict("No worker can read it: its copies lie on nodes, which check their own.")
@@ -163,7 +167,10 @@ class Verify(RegistryView):
 class Accept(RegistryView):
     @extend_schema(request=Acceptance, responses={202: CheckpointReceipt})
     def post(self, request: Request, id: uuid.UUID) -> Response:
-        """Judge one of its findings harmless for the run, and check again what that condemned."""
+        """Accept a finding as harmless for the run.
+
+        Checkpoints that it marked corrupt are verified again.
+        """
         checkpoint = self.checkpoint_with(id)
         accept_finding(checkpoint, actor=self.actor, **self.body(Acceptance))
         return _registered(checkpoint, 202)

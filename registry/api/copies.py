@@ -1,4 +1,4 @@
-"""More places where a checkpoint lies, and what becomes of them."""
+"""Routes for a checkpoint's additional copies, their host reports and their rotation."""
 
 import uuid
 
@@ -35,7 +35,11 @@ class NewHostReport(Body):
 
 class Rotation(Body):
     uri = Uri()
-    at = Time(required=False, allow_null=True, help_text="Later saves to that place are spared.")
+    at = Time(
+        required=False,
+        allow_null=True,
+        help_text="When it was removed. Later saves to the same location are not affected.",
+    )
 
 
 class RotationReceipt(serializers.Serializer):
@@ -47,7 +51,7 @@ class Copies(RegistryView):
 
     @extend_schema(request=NewCopy, responses={200: CopySerializer, 201: CopySerializer})
     def post(self, request: Request, id: uuid.UUID) -> Response:
-        """Record one more place where the checkpoint lies."""
+        """Record another location of the checkpoint."""
         copy, created = copies.add_copy(self.checkpoint_with(id), **self.body(NewCopy))
         return Response(CopySerializer(copy).data, 201 if created else 200)
 

@@ -1,4 +1,4 @@
-"""The shapes of drills, schedules and bisections in requests and answers."""
+"""Serializers for drills, schedules and bisections in requests and responses."""
 
 from typing import Any
 

@@ -125,7 +125,7 @@ class Content(Download, IncidentView):
         if evidence is None:
             raise Http404(f"No evidence has the id {id}.")
         self.incident(evidence.incident_id)
-        # Never shown in place: an uploaded page must not run as one of ours.
+        # Never shown inline: an uploaded HTML page must not run with this site's origin.
         return FileResponse(
             io.BytesIO(content_of(evidence)),
             as_attachment=True,

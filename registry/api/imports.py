@@ -21,7 +21,7 @@ _MEDIA_TYPES = {"csv": "text/csv; charset=utf-8", "json": "application/json"}
 class ImportOptions(Body):
     preview = serializers.BooleanField(default=False, help_text="Store nothing.")
     fleet = Name(required=False)
-    zone = Name(required=False, help_text="For times that name none. By default UTC.")
+    zone = Name(required=False, help_text="The zone of times that have none. By default UTC.")
     encoding = Name(required=False, help_text="Such as cp1251. Detected for tables, else UTF-8.")
     dates = serializers.ChoiceField(["day-first", "month-first"], required=False)
     nodes = serializers.IntegerField(required=False, help_text="The fleet's size.")

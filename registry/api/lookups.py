@@ -32,7 +32,7 @@ class RegistryView(ApiView):
         return checkpoint
 
     def require_checkpoints(self, *ids: uuid.UUID | None) -> None:
-        """A limited token may not build on another run's checkpoint: that would hand it out."""
+        """Stop a run-limited token from building on, and so seeing, another run's checkpoint."""
         if any(ids) and getattr(self.request.user, "allowed_runs", None) is not None:
             named = Checkpoint.objects.filter(id__in=[key for key in ids if key])
             for name in named.values_list("run__name", flat=True):

@@ -47,7 +47,9 @@ class Duration(serializers.CharField):
 
 class Question(Body):
     gpus = serializers.IntegerField(min_value=1)
-    fleet = Name(required=False, help_text="Take what is left out from this fleet's history.")
+    fleet = Name(
+        required=False, help_text="Take the inputs that are left out from this fleet's history."
+    )
     gpus_per_node = serializers.IntegerField(min_value=1, required=False)
     node_mtbf = Duration("Mean time between one node's failures")
     save = Duration("How long a checkpoint blocks training")  # type: ignore[assignment]

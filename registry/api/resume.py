@@ -96,7 +96,7 @@ class TaintSerializer(serializers.ModelSerializer):
 
 
 def _at(checkpoint: Checkpoint, copy: Copy) -> Checkpoint:
-    """The checkpoint, showing the place to read it from."""
+    """Return the checkpoint with the location of the copy to read."""
     checkpoint.uri = copy.uri
     return checkpoint
 

@@ -41,7 +41,10 @@ class CheckStart(RegistryView):
 
     @extend_schema(request=StartCheck, responses=StartVerdictSerializer)
     def post(self, request: Request, run: str) -> Response:
-        """Why the job should not start, if there is a reason. Each is recorded, and pages."""
+        """Return any reasons why the job should not start.
+
+        Each is recorded and sends a notification.
+        """
         self.require_run(check_name(run, "run"))
         given = self.body(StartCheck)
         refusals = starts.check_start(run, actor=self.actor, **given)

@@ -1,4 +1,4 @@
-"""Attempts write the incidents' times: a failure opens one, and the next start closes it."""
+"""Keeps incidents in step with attempts: a failure opens one, and the next start closes it."""
 
 import uuid
 from datetime import datetime, timedelta
@@ -19,7 +19,7 @@ from trainkeep_site.core.names import SYSTEM_ACTOR
 Source = Incident.Source
 # A report can be stamped a little after the end of the attempt that it is about.
 _SLACK = timedelta(minutes=2)
-# These say nothing of a stop, so a restart is not their recovery.
+# These do not mean that the job stopped, so a restart is not their recovery.
 _NOT_STOPS = (*Incident.FOUND_BESIDE_THE_JOB, Source.IMPORT)
 
 
@@ -99,7 +99,7 @@ def _failure_of(attempt: Attempt, ended_at: datetime) -> dict[str, Any]:
 
 
 def _placeholder(attempt_ids: list[uuid.UUID]) -> Incident | None:
-    """The bare record of an attempt's failure, while nobody has added to it."""
+    """Return the automatic incident for an attempt's failure, if nobody has added to it."""
     bare = Incident.objects.filter(
         attempt_id__in=attempt_ids,
         source=Source.ATTEMPT,
@@ -110,7 +110,7 @@ def _placeholder(attempt_ids: list[uuid.UUID]) -> Incident | None:
 
 
 def _correct_placeholder(placeholder: Incident, attempt: Attempt) -> None:
-    """An attempt that was taken for lost can still report how it ended."""
+    """Correct the automatic incident when an attempt that was marked lost reports its end."""
     if attempt.reason not in Attempt.FAILURES:
         truth = f"it ended as {attempt.reason}" if attempt.reason else "it is still running"
         reason = f"The attempt did not fail: {truth}."
@@ -139,7 +139,7 @@ def _stamp_restart(incident: Incident) -> None:
 
 
 def _replace_placeholder(incident: Incident) -> None:
-    """What someone logs about a failed attempt takes the place of its bare, untouched record."""
+    """Replace a failed attempt's untouched automatic incident with the one that someone logged."""
     attempts = find_attempts(incident.run_id, incident.attempt_id, [], incident.occurred_at)
     placeholder = _placeholder([attempt.id for attempt in attempts])
     recovered_at = incident.recovered_at

@@ -86,8 +86,9 @@ def update_attempt(attempt_id: uuid.UUID, **changes: Unpack[AttemptChanges]) -> 
     attempt = Attempt.objects.select_related("run").get(id=attempt_id)
     if attempt.implicit:
         raise ValidationError(
-            "This attempt only holds checkpoints that named none, and cannot be changed. "
-            "Report the real attempt, with its started_at: they will join it."
+            "This attempt only groups checkpoints that were registered without an attempt, and "
+            "cannot be changed. "
+            "Report the real attempt, with its started_at, and the checkpoints will move to it."
         )
     before = copy.copy(attempt)
     _apply(attempt, changes)
@@ -137,7 +138,10 @@ def _was_at_work_after(attempt: Attempt, moment: datetime) -> bool:
 
 
 def _require_oncall_to_drop(attempt: Attempt, nodes: set[str]) -> None:
-    """Dropping a node can clean the attempt's next saves, though it lifts no taint today."""
+    """Require the oncall role to remove a node.
+
+    That can leave the attempt's next saves untainted, even if it lifts no taint now.
+    """
     if nodes and not authority.current().is_oncall and attempt.exposures.exists():
         raise PermissionDenied(
             "This attempt is under suspicion, so taking nodes off it takes the oncall role."
@@ -183,7 +187,7 @@ def _set_parent(attempt: Attempt, changes: AttemptChanges) -> None:
     parent = Checkpoint.objects.filter(id=parent_id).first()
     if parent is None:
         raise ValidationError({field: f"No checkpoint has the id {parent_id}."})
-    # A checkpoint that only joined the attempt by its time is placed again instead.
+    # A checkpoint that was assigned to the attempt only by its time is reassigned instead.
     if not attempt._state.adding and any(
         segment.attempt.id == attempt.id and not (segment.last and segment.last.attempt_inferred)
         for segment in lineage.ancestry(parent, through_weights=True)

@@ -53,7 +53,7 @@ def check_start(
     name_inferred: bool = False,
     array_run: str | None = None,
 ) -> list[Refusal]:
-    """Why the job should not start. Each reason is put on the run's record, and pages."""
+    """Return why the job should not start. Each reason is recorded and sends a notification."""
     names = inventory.node_names(nodes or [])
     run = Run.objects.filter(name=run_name).first()
     if directory:
@@ -73,14 +73,14 @@ def check_start(
 
 
 def note_refused_save(run_name: str, reason: str, *, actor: str) -> None:
-    """A trainer only logs that its checkpoint was refused, and people seldom read that log."""
+    """Record and notify a refused checkpoint. The trainer only logs it, and few read that log."""
     if run := Run.objects.filter(name=run_name).first():
         title = f"The checkpoints of {run} cannot be registered"
         _raise_alarm(run, SAVE_REFUSED, title, reason, actor)
 
 
 def note_sign_of_life(attempt: Attempt, at: datetime, *, actor: str) -> None:
-    """An attempt that was taken for lost when another started may be at work beside it."""
+    """Detect two jobs on one run: an attempt marked lost at another's start may still run."""
     if attempt.reason != Attempt.Reason.LOST or not attempt.ended_at or at <= attempt.ended_at:
         return
     later = attempt.run.attempts.filter(implicit=False, started_at__gt=attempt.started_at)
@@ -90,7 +90,7 @@ def note_sign_of_life(attempt: Attempt, at: datetime, *, actor: str) -> None:
     are_checked = None not in (attempt.clock_offset_seconds, other.clock_offset_seconds)
     if at > other.started_at + (_CHECKED_CLOCKS if are_checked else CLOCK_TOLERANCE):
         text = (
-            f"{capfirst(_describe(attempt))} was still at work after {_describe(other)} had "
+            f"{capfirst(_describe(attempt))} was still running after {_describe(other)} had "
             "started. Only the newer one's checkpoints are offered for a resume. Stop one of "
             "them, or give each job a run of its own."
         )
@@ -156,7 +156,10 @@ def _under_another_jobs_name(run: Run, directory: str) -> Refusal | None:
 def _apart_from_its_array(
     run: Run | None, run_name: str, array_run: str, directory: str | None
 ) -> Refusal | None:
-    """Some arrays are one run in several turns. Their next task must not start from step 0."""
+    """Check for an array task that would get a new run although its array's run has checkpoints.
+
+    Some arrays continue one run task by task, and the next task must not start from step 0.
+    """
     shared = Run.objects.filter(name=array_run).first()
     if shared is None or (run and run.checkpoints.exists()):
         return None

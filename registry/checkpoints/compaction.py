@@ -62,7 +62,7 @@ def compact(checkpoint_id: uuid.UUID) -> None:
 
 
 def _is_awaited_as_baseline(checkpoint: Checkpoint) -> bool:
-    """Whether a later checkpoint is still to be compared with this one's tensor statistics."""
+    """Whether a later checkpoint has yet to be compared with this one's tensor statistics."""
     if not Manifest.objects.filter(checkpoint=checkpoint, profile__isnull=False).exists():
         return False
     later = Checkpoint.objects.filter(
@@ -78,7 +78,7 @@ def _is_awaited_as_baseline(checkpoint: Checkpoint) -> bool:
 
 
 def _worst(findings: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    """As many as fit. They are stored worst first."""
+    """Return as many findings as fit. They are stored worst first."""
     kept = findings[:10]
     while len(json.dumps(kept)) > _FINDINGS_BYTES:
         kept.pop()

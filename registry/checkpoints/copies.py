@@ -29,11 +29,13 @@ from trainkeep_site.core.locks import lock_history
 # Many checkpoints can share a directory. Only the latest can still be overwritten unnoticed.
 _NEIGHBOURS = 20
 _MAX_FINDINGS = 100
-SAID_TO_BE_GONE = "The trainer says that it has removed it. It is pinned, so a worker will look."
+SAID_TO_BE_GONE = (
+    "The trainer says that it has removed it. The checkpoint is pinned, so a worker will check."
+)
 
 
 def at_same_place(copy: Copy) -> list[Copy]:
-    """The latest other copies at this copy's place that are not deleted."""
+    """Return the latest other copies at this copy's location that are not deleted."""
     latest = Copy.objects.filter(place=copy.place).order_by("-created_at")[:_NEIGHBOURS]
     ids = [
         key
@@ -58,10 +60,10 @@ def store_new(copy: Copy) -> None:
 
 
 def retire_overwritten(copy: Copy, files: list[dict[str, Any]], neighbours: list[Copy]) -> None:
-    """Of two checkpoints that claim the same files, the one that was saved first is gone.
+    """When two checkpoints claim the same files, mark the one that was saved first as gone.
 
-    Where a registration is not enough to tell, the files decide, as a worker reads them. That is
-    so for another run's checkpoint, and for a step that may only have been registered twice.
+    If the registrations cannot settle that, a worker reads the files to decide. This applies to
+    another run's checkpoint, and to a step that may only have been registered twice.
     """
     for other in neighbours:
         theirs = other.checkpoint.manifest.files
@@ -78,7 +80,10 @@ def retire_overwritten(copy: Copy, files: list[dict[str, Any]], neighbours: list
 
 
 def recheck_overwritten(copy: Copy) -> None:
-    """The files are not this copy's, so they may still be those that it was said to replace."""
+    """Verify again the copies that this one was thought to have overwritten.
+
+    The files turned out not to be this copy's, so they may still be the earlier ones.
+    """
     earlier = Copy.objects.filter(place=copy.place, checkpoint__run=copy.checkpoint.run_id)
     for other in earlier.exclude(id=copy.id).order_by("-created_at")[:1]:
         if other.status == Status.DELETED:
@@ -96,7 +101,10 @@ def _was_saved_before(first: Copy, second: Copy) -> bool:
 
 
 def _retire(copy: Copy, detail: str) -> None:
-    """Take a trainer's word that a copy is gone. A pinned one stands until a worker has looked."""
+    """Mark a copy as gone, as its trainer reported.
+
+    A pinned copy keeps its status until a worker has checked.
+    """
     if copy.checkpoint.pinned and not copy.hosts:
         Copy.objects.filter(id=copy.id).update(detail=SAID_TO_BE_GONE)
         queue_verification(copy, priority=URGENT_PRIORITY)
@@ -112,7 +120,7 @@ def add_copy(
     hosts: dict[str, str] | None = None,
     id: uuid.UUID | None = None,
 ) -> tuple[Copy, bool]:
-    """Record one more place where the checkpoint lies. Returns the copy and whether it is new."""
+    """Record another location of the checkpoint. Returns the copy and whether it is new."""
     hosts = hosts or {}
     files = checkpoint.manifest.files
     if hosts:

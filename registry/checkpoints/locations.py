@@ -1,4 +1,4 @@
-"""Where a copy lies: checking a URI against the storage roots, and naming its place."""
+"""Checks a copy's URI against the storage roots, and computes the key of its location."""
 
 import hashlib
 from collections.abc import Iterable, Iterator, Mapping
@@ -30,7 +30,7 @@ def check_uri(uri: str, *, node_local: bool = False) -> str:
 
 
 def place_of(uri: str, hosts: Iterable[str] = ()) -> str:
-    """The same for two copies only if writing one overwrites the other."""
+    """Return a location key that two copies share only if writing one overwrites the other."""
     spelled = "\0".join([normalize_uri(uri), *sorted(set(hosts))])
     return hashlib.blake2b(spelled.encode(errors="replace"), digest_size=16).hexdigest()
 

@@ -13,7 +13,9 @@ from trainkeep_site.core.batches import batched
 
 
 def require_own_place(uri: str) -> None:
-    """Refuse a place that is, holds, lies in or links to the checkpoint of a run out of reach.
+    """Refuse a location that overlaps a checkpoint of a run that the token may not access.
+
+    That includes a location that is, contains, lies in or links to such a checkpoint.
 
     Verification would otherwise show that run's files and tensors to the caller.
     """

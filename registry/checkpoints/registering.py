@@ -151,7 +151,7 @@ class _Registration:
             return attempt
         if not exclusive:
             raise _NeedsExclusiveLock
-        # A chain of its own, until the run is arranged and it finds its place.
+        # It gets an implicit chain of its own, until arranging the run assigns it to an attempt.
         run = run or inventory.ensure_run(run_name)
         return Attempt.objects.create(run=run, implicit=True, started_at=checkpoint.saved_at)
 
@@ -163,7 +163,10 @@ class _Registration:
         raise ValidationError({"base": f"No checkpoint has the id {base_id}."})
 
     def _repeats(self, known: Checkpoint, new: Checkpoint) -> bool:
-        """A watcher may report an old save again, under a new attempt. That must not clean it."""
+        """Detect an old save that a watcher reports again under a new attempt.
+
+        Registering it anew must not remove its taint.
+        """
         is_same = (known.run, known.step, known.stamp) == (new.run, new.step, new.stamp)
         return is_same and (
             not self._files or not known.manifest.files or self._files == known.manifest.files

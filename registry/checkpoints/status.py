@@ -14,7 +14,7 @@ _BEST_FIRST = list(Status)
 
 
 def lock_checkpoint(checkpoint: Checkpoint) -> Checkpoint:
-    """Read it afresh, and keep the verdicts on its other copies out until we commit."""
+    """Lock and re-read the checkpoint, blocking verdicts on its other copies until commit."""
     return Checkpoint.objects.select_for_update(no_key=True).get(id=checkpoint.id)
 
 

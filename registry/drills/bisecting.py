@@ -79,7 +79,7 @@ def next_probe(count: int, results: Mapping[int, str]) -> int | None:
         return untried[len(untried) // 2] if untried else None
     if count - 1 not in results:
         return count - 1
-    # The newest replays, so any fault was a passing one: halve the widest gap, and again.
+    # The newest replays, so any fault was transient: keep halving the widest untested gap.
     low, high = max(pairwise([-1, *sorted(results)]), key=lambda gap: gap[1] - gap[0])
     return (low + high) // 2 if high - low > 1 else None
 

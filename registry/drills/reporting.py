@@ -107,5 +107,5 @@ def _hardware_incident(drill: Drill, accused: dict[str, list[str]]) -> Incident:
 
 
 def _singled_out(accused: dict[str, list[str]] | None) -> list[str]:
-    """Where the fault shows on several nodes at once, none is quarantined for it."""
+    """Return the node to quarantine, or none if the fault shows on several at once."""
     return accused["nodes"] if accused and len(accused["nodes"]) == 1 else []

@@ -31,7 +31,7 @@ def available_recipes() -> list[str]:
 
 
 def default_recipe(run: Run, among: Iterable[str]) -> str:
-    """The one that the run's schedule names, else that last passed, else one named as the run."""
+    """Choose the schedule's recipe, else the last that passed, else one named as the run."""
     scheduled = DrillSchedule.objects.filter(run=run).values_list("recipe", flat=True).first()
     passed = (
         Drill.objects.filter(run=run, status=DrillStatus.PASSED)

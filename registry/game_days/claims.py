@@ -1,4 +1,4 @@
-"""Which incidents a scenario caused. They are marked, and so stay out of MTBF and ETTR."""
+"""Finds the incidents that a scenario caused and marks them, to keep them out of MTBF and ETTR."""
 
 from datetime import timedelta
 

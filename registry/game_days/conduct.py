@@ -94,7 +94,9 @@ def inject(
     if under_way := others.first():
         raise Conflict(f"Score “{under_way}” first: one fault at a time.")
     if at and (by_command or at > timezone.now()):
-        raise ValidationError({"at": "It is for a fault that was already caused by hand."})
+        raise ValidationError(
+            {"at": "Give a time only for a fault that was already caused by hand."}
+        )
     check_node_name(node, "node")
     if by_command:
         _check_target(scenario, node)
@@ -160,7 +162,7 @@ def cancel(game_day: GameDay) -> GameDay:
     lock_history()
     game_day = GameDay.objects.get(pk=game_day.pk)
     if game_day.status in GameDay.HELD:
-        raise Conflict("It has already been held.")
+        raise Conflict("The game day has already been held.")
     return game_day if game_day.status == Status.CANCELLED else _close(game_day, Status.CANCELLED)
 
 

@@ -12,7 +12,10 @@ _QUARTER = timedelta(days=91)
 
 
 def game_day_due(fleet: Fleet, *, required: bool) -> str | None:
-    """Why one is due, if it is. Unless `required`, only a fleet that has held one owes the next."""
+    """Return why a game day is due, if one is.
+
+    Unless `required`, one is due only for a fleet that has held one before.
+    """
     now = timezone.now()
     planned = fleet.game_days.filter(status__in=GameDay.UNFINISHED).order_by("planned_for").first()
     if planned and planned.planned_for < now - timedelta(days=1):

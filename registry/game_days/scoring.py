@@ -87,7 +87,7 @@ def _check_diagnosis(scenario: Scenario, incident: Incident) -> None:
 
 
 def _rollback(scenario: Scenario, injected_at: datetime, restart: Attempt) -> tuple[bool, str]:
-    """Right means the newest checkpoint that the fault left sound."""
+    """Check that the job resumed from the newest checkpoint that the fault left sound."""
     corrupting, parent = scenario.kind == Kind.INJECT_SDC, restart.parent
     before = scenario.game_day.run.attempts.filter(started_at__lte=injected_at)
     broken = before.order_by("-started_at").first()

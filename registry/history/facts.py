@@ -153,7 +153,8 @@ def _attempts(run_ids: list[int], nodes: list[int]) -> list[facts.Attempt]:
             clock_checked=row.clock_offset_seconds is not None,
             ended_at=None if row.reason == Attempt.Reason.LOST else row.ended_at,
             last_seen_at=row.last_seen_at,
-            # An attempt can have thousands of nodes. One that is no node stands for the others.
+            # An attempt can have thousands of nodes. A placeholder id represents all the
+            # unsuspected ones.
             nodes=frozenset(on_nodes[row.id] or ([0] if row.node_count else [])),
             parent=row.parent,
             weights_only=row.weights_only,

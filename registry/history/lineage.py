@@ -24,7 +24,11 @@ class Segment:
 
     @property
     def order(self) -> tuple[str, str, str]:
-        """An attempt only goes forward, so its steps outrank its clock. A chain can roll back."""
+        """Return the sort order.
+
+        An attempt only goes forward, so it is ordered by step before time. An implicit chain can
+        roll back.
+        """
         if self.attempt.implicit:
             return "saved_at", "step", "registered_at"
         return "step", "saved_at", "registered_at"

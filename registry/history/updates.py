@@ -1,7 +1,7 @@
 """Brings lineage and taint up to date after a new fact about an attempt or a checkpoint.
 
-A fact that arrives in order changes nothing before it, and costs a few queries. Any other fact has
-its run arranged again, and the taint of the incidents that it bears on derived again.
+A fact that arrives in order changes nothing earlier, and costs a few queries. After any other fact,
+the run's order is derived again, and so is the taint of the incidents that the fact affects.
 """
 
 from dataclasses import dataclass, field
@@ -30,7 +30,7 @@ from trainkeep_site.core.names import SYSTEM_ACTOR
 
 @dataclass
 class Consequences:
-    """What storing a checkpoint will change besides. Anything at all needs the exclusive lock."""
+    """What else storing a checkpoint will change. Any such change needs the exclusive lock."""
 
     rearrange: bool = False
     # Incidents whose taint has to be derived again.
@@ -43,7 +43,7 @@ class Consequences:
 
 
 def attempt_recorded(attempt: Attempt, *, created: bool) -> None:
-    """Follow a new or changed attempt. Needs the history lock."""
+    """Update lineage and taint for a new or changed attempt. Needs the history lock."""
     if created and _is_newest(attempt):
         changed = _close_as_lost(attempt)
     elif created or _may_reorder(attempt):
@@ -94,7 +94,7 @@ def consequences_of(checkpoint: Checkpoint) -> Consequences:
 
 
 def checkpoint_recorded(checkpoint: Checkpoint, consequences: Consequences) -> None:
-    """Follow a checkpoint that was just stored."""
+    """Update lineage and taint for a checkpoint that was just stored."""
     incidents = consequences.incidents
     if consequences.rearrange:
         changed = arrange(checkpoint.run_id)
@@ -124,7 +124,10 @@ def contents_known(checkpoint: Checkpoint) -> None:
 
 
 def attempts_imported(attempts: list[Attempt]) -> None:
-    """Follow attempts that were stored in bulk, each with its end. Needs the history lock."""
+    """Update lineage and taint for ended attempts that were stored in bulk.
+
+    Needs the history lock.
+    """
     run_ids = {attempt.run_id for attempt in attempts}
     # Only checkpoints with no attempt, and attempts with no end, depend on their neighbours.
     inferred = Checkpoint.objects.filter(attempt_inferred=True).values_list("run", flat=True)
@@ -148,7 +151,7 @@ def finish_upgrade() -> None:
         taint.derive_all(taint.standing_incidents())
         held = Node.objects.filter(state=Node.State.QUARANTINED).values_list("id", flat=True)
         node_state.settle_states(
-            held, actor=SYSTEM_ACTOR, reason="No incident holds it any longer."
+            held, actor=SYSTEM_ACTOR, reason="No incident keeps the node out of service any longer."
         )
         PendingDerivation.objects.all().delete()
 
@@ -192,7 +195,10 @@ def _is_newest(attempt: Attempt) -> bool:
 
 
 def _close_as_lost(attempt: Attempt) -> list[Attempt]:
-    """A killed trainer reports no end, so the next start has to stand for it."""
+    """Close the previous attempt as lost, if it has no end.
+
+    A killed trainer reports no end, so the next start is used as its end.
+    """
     earlier = attempt.run.attempts.filter(implicit=False).exclude(id=attempt.id)
     previous = earlier.order_by("-started_at").first()
     if previous is None or previous.ended_at:

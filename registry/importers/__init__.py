@@ -42,7 +42,9 @@ def import_file(
         raise ValidationError({"format": f"Must be one of: {', '.join(FORMATS)}."})
     for option in fields(options):
         if getattr(options, option.name) and option.name not in FORMATS[format].options:
-            raise ValidationError({option.name: f"It does not apply to a {format} import."})
+            raise ValidationError(
+                {option.name: f"This option does not apply to a {format} import."}
+            )
     if len(data) > MAX_FILE_BYTES:
         raise refuse(f"The file is over the limit of {MAX_FILE_BYTES >> 20} MiB. Split it.")
     store = FORMATS[format].read(data, options)

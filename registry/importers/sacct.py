@@ -1,6 +1,6 @@
-"""Slurm's accounting: each start of a job is an attempt, and each failure an incident.
+"""Imports Slurm's accounting: each start of a job is an attempt, and each failure an incident.
 
-These are written in bulk and send no `attempt_changed`, since the past must page no one.
+These are written in bulk and send no `attempt_changed`, since past events must not notify anyone.
 """
 
 import re
@@ -100,7 +100,9 @@ def _read_jobs(text: str, options: Options, outcome: Outcome) -> list[Job]:
     if not any(job.nodes for job in jobs.values()):
         outcome.notes.append("The file has no NodeList, so no node is named.")
     if strange := sorted(states.keys() - ENDINGS.keys()):
-        outcome.notes.append(f"Unknown states are kept, as no failure: {', '.join(strange[:10])}.")
+        outcome.notes.append(
+            f"Jobs in unknown states are imported, but not as failures: {', '.join(strange[:10])}."
+        )
     if unnamed := sum(j.ending[1] == "host" and not j.failed_nodes for j in jobs.values()):
         outcome.notes.append(
             f"The failed node is unknown for {counted(unnamed, 'job')}: add the column FailedNode."

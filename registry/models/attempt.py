@@ -50,13 +50,14 @@ class Attempt(models.Model):
     ended_at = models.DateTimeField(null=True)
     reason = models.CharField(max_length=12, choices=Reason.choices, blank=True)
 
-    # The start as it was reported. `started_at` differs where cause or receipt contradict it.
+    # The start as it was reported. `started_at` differs if this contradicts the lineage or the time
+    # of receipt.
     reported_started_at = models.DateTimeField(null=True)
     # When the report arrived, by the server's clock. Null for imported history.
     received_at = models.DateTimeField(null=True)
     # The server's clock minus the node's, if the reporter measured that and corrected its times.
     clock_offset_seconds = models.FloatField(null=True)
-    # A run-limited token reported on it, so its telemetry holds no node for other runs.
+    # A run-limited token reported on it, so its telemetry excludes no node for other runs.
     limited_token = models.BooleanField(default=False)
 
     class Meta:

@@ -69,7 +69,8 @@ class Checkpoint(models.Model):
     pinned = models.BooleanField(default=False)
     # A person has let retention treat it like any other, though it is final or suspect.
     released = models.BooleanField(default=False)
-    # When retention first saw that the run cannot fall back on it, by the server's clock.
+    # When retention first saw that the run cannot fall back on this checkpoint, by the server's
+    # clock.
     uncounted_since = models.DateTimeField(null=True)
     # It is deleted, and the bulky parts of its record are dropped.
     compacted = models.BooleanField(default=False)
@@ -77,7 +78,7 @@ class Checkpoint(models.Model):
     # The same for the same bytes under any name (see `registry.checkpoints.contents`). Empty until
     # the digests are known, and kept after the files are gone.
     contents = models.CharField(max_length=32, blank=True)
-    # Of the files' digests. Two `contents` can be compared only if they share it.
+    # The algorithm of the files' digests. Two `contents` can be compared only if they share it.
     contents_algorithm = models.CharField(max_length=13, blank=True)
     # False for a save of the weights alone. None until a sound reading has found tensors.
     has_optimizer = models.BooleanField(null=True)
@@ -148,13 +149,14 @@ class Manifest(models.Model):
 
 
 class Copy(models.Model):
-    """One place where a checkpoint's files lie."""
+    """One location of a checkpoint's files."""
 
     id = models.UUIDField(primary_key=True, default=uuid.uuid4)
     request_digest = models.CharField(max_length=32, blank=True)
     checkpoint = models.ForeignKey(Checkpoint, models.CASCADE, related_name="copies")
     uri = models.TextField()
-    # A digest of the normalised URI: two spellings of one place must meet, and indexes are short.
+    # A digest of the normalised URI, so that two spellings of a location match and the index stays
+    # small.
     place = models.CharField(max_length=32)
     tier = models.CharField(max_length=6, choices=Tier.choices, default=Tier.REMOTE)
     status = models.CharField(max_length=11, choices=Status.choices, default=Status.PENDING)

@@ -169,7 +169,7 @@ class DrillSchedule(models.Model):
     sample = models.PositiveSmallIntegerField(default=1)
     next_drill_at = models.DateTimeField(null=True)
     next_double_run_at = models.DateTimeField(null=True)
-    # When a load or resume drill last passed or failed, and when the lack of one starts to show.
+    # When a load or resume drill last passed or failed, and when the run becomes overdue for one.
     last_drilled_at = models.DateTimeField(null=True)
     overdue_at = models.DateTimeField(null=True)
 

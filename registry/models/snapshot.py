@@ -51,8 +51,9 @@ class RunSnapshot(models.Model):
 class Change(models.Model):
     """A write that the snapshots do not yet include.
 
-    Rows are only added and, once included, removed: so writers never wait for each other, and a
-    change made during a computation outlives it. The ids are not keys, as a removal is a change.
+    Rows are only added, and removed once a snapshot includes them. So writers never wait for each
+    other, and a change made during a computation is not lost. The ids are not foreign keys, because
+    deleting a record is itself a change.
     """
 
     fleet_id = models.BigIntegerField(db_index=True)

@@ -17,7 +17,7 @@ class TaintScope(models.Model):
         Incident, models.CASCADE, primary_key=True, related_name="taint_scope"
     )
     faulty_attempt = models.ForeignKey(Attempt, models.SET_NULL, null=True, related_name="+")
-    # trainkeep raised it by itself, so it rolls a run back only so far without confirmation.
+    # trainkeep raised the incident itself, so its rollback is limited until someone confirms it.
     automatic = models.BooleanField(default=False)
     approval = models.CharField(
         max_length=10, choices=Approval.choices, default=Approval.NOT_NEEDED, db_index=True

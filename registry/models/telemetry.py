@@ -8,7 +8,10 @@ from registry.models.attempt import Attempt
 
 
 class Heartbeat(models.Model):
-    """The last that was heard from an attempt. One that never sent any is not watched."""
+    """The latest heartbeat of an attempt.
+
+    An attempt that never sent one is not watched for hangs.
+    """
 
     class Phase(models.TextChoices):
         STARTUP = "startup"
@@ -61,13 +64,13 @@ class StepTimes(models.Model):
     rank_count = models.PositiveIntegerField(default=0)
     # [{at, step, median_seconds, slowest_seconds, data_wait_seconds}] over the whole attempt.
     series = models.JSONField(default=list)
-    # What the roll-up needs to go on. It is dropped a while after the attempt falls silent.
+    # The roll-up's working state. It is dropped a while after the attempt falls silent.
     working = models.JSONField(null=True)
     updated_at = models.DateTimeField(default=timezone.now)
 
 
 class Uptime(models.Model):
-    """The latest unbroken stretch in which a web process could have heard a heartbeat."""
+    """The latest unbroken period in which a web process could have received a heartbeat."""
 
     since = models.DateTimeField()
     until = models.DateTimeField()

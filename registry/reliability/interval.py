@@ -72,7 +72,7 @@ def _job_mtbf(observed: Mtbf, node_mtbf: float | None, nodes: int) -> tuple[floa
         return observed.value, "the run's last 30 days"
     published, reference = PUBLISHED_DEFAULTS["node_mtbf"]
     predicted = (node_mtbf or published) / nodes
-    # However little the run has seen, it can rule a prediction out.
+    # Even a short history of the run can rule out the predicted MTBF.
     if observed.high and predicted > observed.high:
         return observed.high, "the upper 95% bound of the run's own MTBF"
     if observed.low and predicted < observed.low:

@@ -38,7 +38,7 @@ def fleet_reliability(outages: Outages) -> schemas.Reliability:
     notes = units.thin_history_notes(mtbf, "node failure")
     if unfinished := metrics["repair_hours"]["unfinished"]:
         notes.append(f"Repair times leave out the outages that are still open: {unfinished:,}.")
-    # Rankings go back no further than a backtest does, whatever year a slip of the hand gave.
+    # Rankings go back no further than a backtest does, even if a mistyped year asks for more.
     ranked_since = max(since, until - MAX_BACKTEST_DAYS * DAY)
     return {
         "fleet": outages.fleet.name,

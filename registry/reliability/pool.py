@@ -45,7 +45,7 @@ def _spares_by_fleet(among: QuerySet[Node]) -> defaultdict[int, list[schemas.Spa
     now = timezone.now()
     oldest_check = now - timedelta(hours=_check_valid_hours())
     due_if_before = now - timedelta(days=_rotation_days())
-    # A check that could not decide neither clears a node nor condemns it.
+    # An inconclusive check counts as neither a pass nor a failure.
     decided = NodeCheck.objects.filter(node=OuterRef("pk"), passed__isnull=False)
     latest = decided.order_by("-checked_at", "-id")[:1]
     rows = (

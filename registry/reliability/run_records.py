@@ -118,7 +118,7 @@ def _read_incidents(batch: dict[int, RunRecords]) -> None:
 
 
 def _drag(records: RunRecords, incident: reliability.Incident, share: float) -> reliability.Drag:
-    """One that was never closed is taken to have ended with its attempt."""
+    """Read a slowdown. One that was never closed is taken to have ended with its attempt."""
     restarts = (each.started_at for each in records.attempts if each.started_at > incident.began)
     ended = incident.recovered_at or next(restarts, math.inf)
     bucket = _DRAG_BUCKETS[incident.cause]

@@ -17,7 +17,7 @@ from registry.reliability.tally import SLIDING_DAYS, Tally, tally_run
 from trainkeep.reliability import DAY
 from trainkeep_site.core.idempotency import request_digest
 
-# Raise it when a shape or a rule changes, and every snapshot is computed again.
+# Increase this when a schema or a rule changes; every snapshot is then computed again.
 FORMAT = 1
 
 

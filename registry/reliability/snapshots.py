@@ -68,7 +68,11 @@ def current_interval(run: Run) -> schemas.IntervalAdvice:
 
 
 def current_audit(fleet: Fleet) -> schemas.Audit:
-    """Never stored ones: an audit reads policies, drills and checks, which send no signal."""
+    """Compute the audit afresh.
+
+    It is never taken from a snapshot, because it reads policies, drills and checks, which send no
+    signal.
+    """
     reliability = current_reliability(fleet)
     runs = compute_runs(fleet, trusted_node_mtbf(reliability))
     return audit_fleet(fleet, reliability, current_spares(fleet), runs.snapshots)
@@ -107,7 +111,7 @@ def _basis(fleet: Fleet) -> str:
             "ends": fleet.history_ends_at,
             "sizes": list(fleet.sizes.order_by("since").values_list("since", "nodes")),
             "nodes": fleet.nodes.count(),
-            # An incident that moves away signals only its new home.
+            # An incident that moves to another fleet signals only its new fleet.
             "incidents": fleet.incidents.count(),
         }
     )

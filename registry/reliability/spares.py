@@ -60,7 +60,9 @@ def _caveats(best: PolicyResult | None) -> list[str]:
     if best.coverage is None:
         return [f"With 30 days of history or fewer, the policy is untested. {best.assumes}"]
     if best.coverage < TARGET_COVERAGE:
-        return [f"No policy held {TARGET_COVERAGE:.0%}; the closest held {best.coverage:.2%}."]
+        return [
+            f"No policy reached {TARGET_COVERAGE:.0%} coverage; the best had {best.coverage:.2%}."
+        ]
     return []
 
 

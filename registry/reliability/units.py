@@ -36,4 +36,4 @@ def thin_history_notes(mtbf: Mtbf, what: str) -> list[str]:
         return []
     if not mtbf.failures:
         return [f"No {what} yet, so the MTBF has only a lower bound."]
-    return [f"Only {counted(mtbf.failures, what)} so far: go by the MTBF's interval."]
+    return [f"Only {counted(mtbf.failures, what)} so far: rely on the MTBF's confidence interval."]

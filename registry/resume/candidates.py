@@ -22,14 +22,14 @@ UNCONFIRMED = Q(incident__taint_scope__automatic=True) & ~Q(
 
 
 class Candidates:
-    """The checkpoints of a lineage, each with what stands against it for an allocation."""
+    """The checkpoints of a lineage, each with any reason why an allocation cannot use it."""
 
     def __init__(self, run: Run, allocation: Allocation) -> None:
         self._run, self._allocation = run, allocation
         self.skipped: list[Skipped] = []
         # True if more were skipped than are listed.
         self.skipped_more = False
-        # What to read for the last candidate that had nothing against it.
+        # The copies to read for the last usable candidate.
         self.sources: list[tuple[Checkpoint, Copy]] = []
 
     def __iter__(self) -> Iterator[Candidate[Checkpoint]]:
@@ -45,7 +45,7 @@ class Candidates:
         yield Candidate(None, behind)
 
     def _rows(self, segment: lineage.Segment) -> Iterator[Checkpoint]:
-        """Every row while there is room to explain it, then only those that could matter."""
+        """Yield every row until the skipped list is full, then only those that could matter."""
         confirmed = Taint.objects.filter(~UNCONFIRMED, checkpoint=OuterRef("pk"))
         rows = segment.checkpoints().annotate(surely_tainted=Exists(confirmed))
         seen: set[uuid.UUID] = set()

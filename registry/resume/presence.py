@@ -11,7 +11,7 @@ from trainkeep.storage import StorageError, open_location
 
 
 def first_present(copies: list[Copy]) -> Copy:
-    """The first whose files are there, else the first. An only copy is not looked at."""
+    """Return the first copy whose files exist, else the first. A single copy is not checked."""
     if len(copies) == 1:
         return copies[0]
     for copy in copies:

@@ -10,9 +10,9 @@ _NEAREST_FIRST = list(Tier)
 _MAX_TWINS = 50
 _DETAILS = {
     Status.PENDING: "It has not been verified yet.",
-    Status.UNREACHABLE: "Its storage could not be read. That says nothing about its bytes.",
+    Status.UNREACHABLE: "Its storage could not be read. That does not mean that it is damaged.",
     Status.CORRUPT: "It is damaged.",
-    Status.MISSING: "Its files are gone, and nobody said that they would be.",
+    Status.MISSING: "Its files are missing, and no removal was reported.",
     Status.DELETED: "It was rotated away, overwritten or deleted by retention.",
 }
 
@@ -80,7 +80,7 @@ class Allocation:
         if status in (Status.MISSING, Status.DELETED):
             raise Unusable(status, _DETAILS[status])
         if checkpoint.tainted:
-            raise Unusable("tainted", "It may hold the effects of a fault.")
+            raise Unusable("tainted", "It may contain the effects of a fault.")
         if checkpoint.drill == DrillState.FAILED:
             raise Unusable("drill_failed", "It failed a restore drill.")
         committed = status == Status.PENDING and self.accept_pending and checkpoint.file_count

@@ -44,7 +44,9 @@ def runs_with_surplus() -> QuerySet[Run]:
 
 @transaction.atomic
 def enforce(run: Run) -> int:
-    """Start or end the grace period of each copy that the plan drops. Returns how many went.
+    """Start or end the grace period of each copy that the plan drops.
+
+    Returns how many were deleted.
 
     Taint, verdicts, pins and drills all take the same lock, so the plan cannot be out of date.
     """

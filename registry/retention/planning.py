@@ -41,7 +41,10 @@ class Plan:
 
 
 def plan(run: Run, *, store_dates: bool = False) -> Plan:
-    """With `store_dates`, it also records which checkpoints have stopped or begun counting.
+    """Build the run's retention plan.
+
+    A checkpoint "counts" if the run could fall back on it. With `store_dates`, this also records
+    which checkpoints have stopped or begun counting.
 
     Until that is recorded, a checkpoint is taken to have stopped counting just now.
     """

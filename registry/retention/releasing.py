@@ -1,4 +1,4 @@
-"""A person's word that retention need not wait for them before it deletes a checkpoint."""
+"""Releasing a checkpoint: a person allows retention to delete it under the ordinary rules."""
 
 from django.db import transaction
 
@@ -25,7 +25,7 @@ def set_released(checkpoint: Checkpoint, released: bool, *, actor: str) -> None:
 
 @transaction.atomic
 def release_suspects(run: Run, *, actor: str) -> int:
-    """Release all that is kept for suspicion alone. Returns how many checkpoints that is."""
+    """Release every checkpoint that is kept only as a suspect. Returns how many there were."""
     lock_history()
     suspects = [each for each in plan(run).awaiting_release if not each.safe]
     for checkpoint in suspects:

@@ -8,7 +8,10 @@ _UNVERIFIED = 3
 
 
 def to_spare(plan: Plan, *, last_safe: int) -> list[tuple[Checkpoint, str]]:
-    """Each with the reason, the most important first. It is far less than retention keeps."""
+    """Return the checkpoints to keep from rotation, with reasons, the most important first.
+
+    This is far fewer than retention keeps.
+    """
     kept = {checkpoint.id: (checkpoint, reason) for checkpoint, reason in plan.keep}
     safe = plan.counted[:last_safe]
     reasons = {each.id: "the newest safe checkpoint" for each in safe[:1]}

@@ -1,4 +1,4 @@
-"""Corrects the times that nodes report, wherever cause or the order of receipt contradicts them."""
+"""Corrects the times that nodes report, where they contradict lineage or the order of receipt."""
 
 from bisect import bisect_left
 from collections import defaultdict
@@ -12,7 +12,7 @@ _TICK = timedelta(microseconds=1)
 
 
 def claimed_start(attempt: Attempt) -> datetime:
-    """Nothing happens after the server has heard of it."""
+    """Return the reported start, but no later than the time when the server received the report."""
     return min(filter(None, (attempt.started_at, attempt.received_at)))
 
 
@@ -81,7 +81,7 @@ def _is_live(attempt: Attempt) -> bool:
 
 
 def _follow_receipt(attempts: Sequence[Attempt], starts: dict[UUID, datetime]) -> None:
-    """An attempt that reported as it started is newer than all that the server knew by then."""
+    """Order an attempt that was reported live after everything the server had received by then."""
     latest = None
     for attempt in sorted(attempts, key=lambda each: each.received_at or starts[each.id]):
         if latest and _is_live(attempt):
@@ -95,7 +95,7 @@ def _follow_survival(
     saved: Mapping[UUID | None, list[datetime]],
     parents: Mapping[UUID, Save],
 ) -> None:
-    """Of two starts too close for their clocks to tell apart, the one that lived on is newer."""
+    """Of two starts too close for their clocks to order, treat the one that ran on as the newer."""
     ordered = sorted(attempts, key=lambda each: starts[each.id])
     claimed = [starts[each.id] for each in ordered]
     last_save = {each.id: max(saved[each.id], default=starts[each.id]) for each in ordered}

@@ -64,7 +64,7 @@ class Fault:
 
     cause: str
     occurred_at: datetime
-    # When the server first heard of it.
+    # When the server first received it.
     received_at: datetime
     run: int | None = None
     # Only an attempt that the reporter named.
@@ -81,5 +81,5 @@ class Fault:
 
     @property
     def moment(self) -> datetime:
-        """When it struck. One that is logged late may give only its window."""
+        """When the fault occurred. An incident that is logged late may give only its window."""
         return min(self.occurred_at, self.received_at, self.suspect_until or self.occurred_at)

@@ -43,7 +43,7 @@ class Candidate(Generic[Item]):
     behind: Cost
     # Why no start may be given it: a status, "tainted", and so on. None if it is safe.
     obstacle: str | None = None
-    # All that is against it is taint that trainkeep raised by itself and nobody has confirmed.
+    # Its only obstacle is taint that trainkeep raised by itself and nobody has confirmed.
     unconfirmed: bool = False
 
 

@@ -10,7 +10,7 @@ from itertools import accumulate, pairwise
 from statistics import median
 
 MIN_KEPT = 3
-# How long a checkpoint stays after it has stopped counting, in case that is undone.
+# How long a checkpoint is kept after the run can no longer fall back on it, in case that is undone.
 SECOND_THOUGHTS = timedelta(days=7)
 # How long after an attempt's end its last reports, and incidents about it, are waited for.
 LATE_REPORTS = timedelta(days=1)
@@ -53,7 +53,7 @@ class Save:
     base: Hashable | None = None
     # Why it must stay whatever else holds: "pinned", a drill, a fork, an override.
     in_use: str = ""
-    # A person has said that it need not wait for them any longer.
+    # A person has allowed retention to delete it under the ordinary rules.
     released: bool = False
     # From the last `Decision.uncounted_since`.
     uncounted_since: datetime | None = None
@@ -90,7 +90,8 @@ class Decision:
     counted: list[Hashable] = field(default_factory=list)
     # The safe ones that something uses, or that a finished attempt ended with.
     needed: set[Hashable] = field(default_factory=set)
-    # When each one stopped counting. To be stored for the next call; None for all others.
+    # When the run stopped being able to fall back on each one; None for all others. The caller
+    # stores this for the next call.
     uncounted_since: dict[Hashable, datetime] = field(default_factory=dict)
     # How far back from its newest safe checkpoint the run can still roll.
     horizon_seconds: float | None = None
@@ -124,7 +125,9 @@ def decide(
     keep = dict(_needed_by_late_reports(stored, attempts, now))
     for key, since in uncounted_since.items():
         if now - since < SECOND_THOUGHTS:
-            keep[key] = f"does not count, and is kept until {since + SECOND_THOUGHTS:%Y-%m-%d}"
+            keep[key] = (
+                f"not usable as a fallback, and kept until {since + SECOND_THOUGHTS:%Y-%m-%d}"
+            )
     ages = _ages(counted)
     if len(counted) < MIN_KEPT:
         keep |= dict.fromkeys(stored, f"fewer than {MIN_KEPT} safe checkpoints")
@@ -175,7 +178,7 @@ def _counted(
 
 
 def _suspects(stored: Mapping[Hashable, Save]) -> dict[Hashable, str]:
-    """Suspicion is enough to avoid a checkpoint, and never enough to delete it."""
+    """Keep suspect checkpoints: suspicion is enough to skip one, but never to delete it."""
     reasons = {}
     for key, save in stored.items():
         if save.released or save.bytes == Bytes.DAMAGED:
@@ -216,7 +219,11 @@ def _ends_of(attempts: set[Hashable], saves: Sequence[Save]) -> Iterator[Save]:
 def _needed_by_late_reports(
     stored: Mapping[Hashable, Save], attempts: Sequence[Attempt], now: datetime
 ) -> Iterator[tuple[Hashable, str]]:
-    """An incident may yet taint a recent attempt whole, or it may turn out to have completed."""
+    """Keep what a late report could make necessary.
+
+    An incident may yet taint all of a recent attempt, or the attempt may turn out to have
+    completed.
+    """
     recent = [
         each
         for each in attempts
@@ -236,9 +243,10 @@ def _needed_by_late_reports(
 class _Age:
     """Seconds before the newest checkpoint that counts."""
 
-    # The steps in between, at the run's usual pace. No single clock reading can move it.
+    # Estimated from the steps in between, at the run's usual pace, so one wrong clock cannot change
+    # it.
     trained: float
-    # The middle one of that, the age by the nodes' clocks and the age by the server's.
+    # The median of `trained`, the age by the nodes' clocks and the age by the server's.
     agreed: float
 
 
@@ -282,7 +290,7 @@ def _keep_bases(stored: Mapping[Hashable, Save], keep: dict[Hashable, str]) -> N
 
 
 def _keep_copies(stored: Mapping[Hashable, Save], keep: dict[Hashable, str]) -> None:
-    """Bytes that were registered at two places are one checkpoint, and both places stay."""
+    """Keep both locations of bytes that were registered twice, since they are one checkpoint."""
     kept = {(save.contents, save.step) for key, save in stored.items() if key in keep}
     for key, save in stored.items():
         if save.contents and save.is_safe and (save.contents, save.step) in kept:

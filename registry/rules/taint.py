@@ -15,8 +15,8 @@ from registry.rules.windows import Window, faulty_segment, suspect_windows, was_
 class Exposure:
     """A segment whose next checkpoint the fault may taint."""
 
-    # A next step that is saved from then on is tainted, and changes nothing else. None if what
-    # it means can be told only by deriving the fault's taint again.
+    # A next step saved from this time on is tainted, with no other effect. None if the fault's
+    # taint has to be derived again to tell.
     taints_from: datetime | None
     # The training time that went into its tainted checkpoints.
     lost_seconds: float
@@ -109,10 +109,10 @@ def _trained_after_opening(timeline: Timeline, fault: Fault, window: Window) -> 
 
 
 def _begun_before_closing(timeline: Timeline, fault: Fault, window: Window) -> set[UUID]:
-    """The checkpoints of an implicit chain whose training may have begun before the window closed.
+    """Return a chain's checkpoints whose training may have begun before the window closed.
 
-    A chain reports no end. A restart that the incident records stands for one, and so does a
-    rollback once the fault had been noticed.
+    An implicit chain reports no end. A restart that the incident records counts as its end, and so
+    does a rollback after the fault was noticed.
     """
     chain, restarted_at = window.segment, fault.restarted_at
     # A trainer notices its own fault at once. Its report may say no more than when it arrived.

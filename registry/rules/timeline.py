@@ -69,7 +69,7 @@ class Timeline:
             self._arrange(run, *facts)
 
     def was_found(self, save: Save) -> bool:
-        """Whether no attempt vouches for having computed it, as after a copy and a scan."""
+        """Whether no attempt is known to have computed it, as after a copy and a scan."""
         if save.attempt is None:
             return True
         started_at = self._attempts[save.attempt].started_at

@@ -86,7 +86,10 @@ def _on_node(
 
 
 def _last_stay(fault: Fault, faulty: Segment | None, on_node: list[Segment]) -> Segment | None:
-    """The run's last attempt on the node up to the faulty one, unless the reporter named that."""
+    """Return the run's last attempt on the node, up to and including the faulty attempt.
+
+    If the reporter named the attempt, only that attempt is considered.
+    """
     if faulty is None or not faulty.nodes:
         return None
     if fault.attempt == faulty.id:
@@ -100,7 +103,11 @@ def _last_stay(fault: Fault, faulty: Segment | None, on_node: list[Segment]) -> 
 def _default_opening(
     timeline: Timeline, fault: Fault, faulty: Segment | None, on_node: list[Segment]
 ) -> datetime:
-    """The start of the faulty attempt, else of those then on the node, else of the last there."""
+    """Return the default start of the window.
+
+    That is the start of the faulty attempt, else of the attempts then on the node, else of the last
+    attempt on it.
+    """
     if faulty:
         return start_of(timeline, faulty)
     starts = {each: start_of(timeline, each) for each in on_node}

@@ -43,7 +43,7 @@ def receive_batch(
 
     def create() -> TelemetryBatch:
         now = timezone.now()
-        # A trainer whose clock runs ahead must not put off its own deadline.
+        # A trainer whose clock runs ahead must not postpone its own hang deadline.
         sent = min(sent_at or now, now)
         heartbeats.hear(attempt, sent_at=sent, phase=phase, step=step, step_seconds=longest)
         starts.note_sign_of_life(attempt, sent, actor=SYSTEM_ACTOR)

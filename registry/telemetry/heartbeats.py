@@ -16,7 +16,7 @@ from trainkeep_site.core.config import config
 from trainkeep_site.core.locks import lock_history
 from trainkeep_site.core.names import SYSTEM_ACTOR
 
-# Left of the budget for the watch's period, the uptime's tick and a busy worker.
+# The part of the budget set aside for the watch's period, the uptime's tick and a busy worker.
 _MARGIN_SECONDS = 20
 _STEPS_OF_PATIENCE = 3
 
@@ -24,7 +24,7 @@ _STEPS_OF_PATIENCE = 3
 def hear(
     attempt: Attempt, *, sent_at: datetime, phase: str, step: int | None, step_seconds: float | None
 ) -> None:
-    """Count a heartbeat. It must come first in its transaction."""
+    """Record a heartbeat. Call this first in its transaction."""
     # Shared, so that heartbeats wait only for a hang that is being filed, not for each other.
     silent = Heartbeat.objects.filter(attempt=attempt).exclude(hang=None)
     was_silent = silent.exists()
@@ -35,7 +35,7 @@ def hear(
         news["step_seconds"] = step_seconds
     beat, _ = Heartbeat.objects.select_for_update().get_or_create(attempt=attempt, defaults=news)
     if sent_at < beat.sent_at:
-        # Old news from a spool that is still draining: what is newer may be queued behind it.
+        # A stale heartbeat from a spool that is still draining: newer ones may be queued behind it.
         Heartbeat.objects.filter(attempt=attempt).update(received_at=now)
         return
     if was_silent and beat.hang:
@@ -111,7 +111,7 @@ def _file_hang(beat: Heartbeat) -> None:
         attempt_id=attempt.id,
         step=beat.step,
         occurred_at=beat.sent_at,
-        advice="Dump every rank's stack before you kill the job: one is not where the others are.",
+        advice="Dump every rank's stack before you kill the job: one will differ from the others.",
     )
     Heartbeat.objects.filter(attempt=attempt).update(hang=incident)
 
@@ -122,7 +122,7 @@ def _end_silence(beat: Heartbeat, hang: Incident, sign_of_life: datetime) -> Non
     if hang.status != Incident.Status.OPEN or not sources <= {"heartbeat", "alert"}:
         return
     if _in_time(beat, sign_of_life) and is_untouched(hang) and hang.reports.count() == 1:
-        reason = "The job was running all along: its reports were held up on the way."
+        reason = "The job was running all along: its reports were delayed."
         dismiss_incident(hang, actor=SYSTEM_ACTOR, reason=reason)
     elif beat.attempt.reason not in Attempt.FAILURES:
         stamp_recovery(hang, sign_of_life, actor=SYSTEM_ACTOR, note="The job moved again.")

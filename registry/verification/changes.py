@@ -35,7 +35,11 @@ def are_restored(copy: Copy, report: Report, criteria: Criteria, identity: Ident
 
 
 def stray_writes(copy: Copy, report: Report, criteria: Criteria) -> list[Finding]:
-    """A scan finds a damaged file by its new time. That must not make it a new, sound save."""
+    """Detect stray writes.
+
+    A scan sees a damaged file as new because its time changed, and that must not make it a new,
+    sound save.
+    """
     checkpoint = copy.checkpoint
     if criteria.expected or not checkpoint.attempt_inferred or not report.profile:
         return []
@@ -71,7 +75,7 @@ def _hold_later_step(copy: Copy, report: Report) -> bool:
 
 
 def _is_later_save(other: Copy, copy: Copy, report: Report) -> bool:
-    """Whether another record of the place accounts for the files that were read."""
+    """Whether another record at the same location accounts for the files that were read."""
     ours, theirs = copy.checkpoint, other.checkpoint
     if other.created_at <= copy.created_at:
         return False

@@ -67,7 +67,10 @@ def comparable(rows: QuerySet[Checkpoint], checkpoint: Checkpoint) -> QuerySet[C
 
 @transaction.atomic
 def accept_finding(checkpoint: Checkpoint, key: str, *, reason: str, actor: str) -> None:
-    """Judge a finding harmless for the whole run, and check again what it condemned."""
+    """Accept a finding as harmless for the run.
+
+    Checkpoints that it marked corrupt are verified again.
+    """
     finding = next((each for each in checkpoint.findings if each["key"] == key), None)
     if finding is None:
         raise Conflict(f"This checkpoint has no finding with the key {key!r}.")

@@ -24,7 +24,8 @@ _MAY_BE_RESTORED = Q(
 def scrub(period: timedelta) -> int:
     """Queue what the budget allows for one period. Returns how many copies were queued.
 
-    Each copy is paid for in time, so one that is larger than a day's budget still has its turn.
+    Each copy uses up budget time in proportion to its size, so one that is larger than a day's
+    budget is still read.
     """
     bytes_per_day = config().scrub_bytes_per_day
     if bytes_per_day <= 0:

@@ -41,7 +41,8 @@ def record_report(
     elif report.gone:
         set_copy_status(copy, Status.MISSING, "None of its files is there.", findings)
     elif report.status == "unreachable":
-        # An outage takes back neither a verdict of damage nor, in a mere scrub, a good one.
+        # Unreachable storage never clears a verdict of damage. In a scrub it does not clear a good
+        # verdict either.
         stands = copy.status == Status.CORRUPT or (scrub and copy.status == Status.VERIFIED)
         problem = "Could not check it: " + str(findings[0]["message"])
         if stands:
@@ -120,7 +121,7 @@ def _compare_successors(checkpoint: Checkpoint, profile: dict[str, object]) -> N
     ]
     for rows in branches:
         rows = comparable(rows, checkpoint).filter(step__gt=checkpoint.step, bad_contents=False)
-        # A condemned successor hands the comparison on to the next one.
+        # If a successor is corrupt, the comparison moves on to the next one.
         for successor in rows.order_by(*lineage.Segment(checkpoint.attempt).order)[:20]:
             if not _condemned_by(profile, checkpoint, successor):
                 break

@@ -74,7 +74,10 @@ def _report(
 
 
 def _rank(finding: schemas.Finding) -> tuple[float, int, float]:
-    """Estimates are rough, so among gains of the same power of two the cheapest remedy leads."""
+    """Rank findings by gain.
+
+    Estimates are rough, so among gains of the same power of two the cheapest remedy comes first.
+    """
     gain = finding["gpu_hours_saved"]
     size = math.floor(math.log2(gain)) if gain else -math.inf
     return -size, EFFORTS.index(finding["effort"]), -(gain or 0)

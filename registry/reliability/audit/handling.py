@@ -131,7 +131,7 @@ def _slow_nodes(
     if restarted := [each for each in logged if each.cause == "fail_slow" and only_restarted(each)]:
         yield scope.finding(
             "slow_node_restarted",
-            f"A plain restart was the answer to {counted(len(restarted), 'slow node')}",
+            f"Only a plain restart was used for {counted(len(restarted), 'slow node')}",
             remedy="Swap a slow node, reroute around it, or go on without it.",
             effort="spares",
             evidence=incident_links(restarted),
