@@ -55,7 +55,7 @@ def _config() -> Found:
     if config_path().exists():
         yield "ok", f"{config_path()} can be read; recipes: {', '.join(recipes) or 'none'}"
     else:
-        yield "ok", f"there is no {config_path()}, so the environment and the defaults hold"
+        yield "ok", f"there is no {config_path()}, so the environment and the defaults apply"
     for complaint in unknown_keys():
         yield "failed", complaint
 
@@ -133,7 +133,7 @@ def _local_worker() -> Found:
 def _beat() -> Found:
     period, kind = min((task.every, kind) for kind, task in TASKS.items() if task.every)
     latest = Job.objects.filter(key="", kind=kind).order_by("id").last()
-    # A job that still waits stands for every later one, so its age says nothing about beat.
+    # No new job is added while an earlier one is queued, so its age says nothing about beat.
     if latest and latest.state == Job.State.QUEUED:
         yield "ok", "periodic jobs wait for a worker"
     elif (

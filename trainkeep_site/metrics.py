@@ -30,7 +30,10 @@ _RECENT = timedelta(days=7)
 GAUGES = {
     "active": ([], "0 while a restored or copied installation waits to be activated."),
     "fleet_ettr_ratio": (["fleet"], "Effective training time ratio over the whole history."),
-    "fleet_recent_ettr_ratio": (["fleet", "days"], "The same over the last days."),
+    "fleet_recent_ettr_ratio": (
+        ["fleet", "days"],
+        "Effective training time ratio over the last days.",
+    ),
     "fleet_node_mtbf_seconds": (["fleet"], "Mean time between failures of one node."),
     "fleet_job_mtbf_seconds": (["fleet"], "Observed mean time between interruptions of a job."),
     "fleet_nodes": (["fleet", "state"], "Nodes in each state."),

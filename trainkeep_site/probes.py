@@ -11,7 +11,7 @@ from trainkeep_site.core.models.job import Worker
 @login_not_required
 @require_safe
 def healthz(request: HttpRequest) -> JsonResponse:
-    """The process answers. Restarting it would not mend anything else, so nothing else counts."""
+    """Report only that the process answers, since a restart would not fix anything else."""
     return JsonResponse({"status": "ok"})
 
 

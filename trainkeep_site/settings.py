@@ -151,7 +151,7 @@ LOGGING = {
     },
     "loggers": {
         "django": {"handlers": [], "level": "NOTSET"},
-        # A 4xx is the caller's to see; one client with a stale token would fill the log.
+        # The caller sees a 4xx itself, and one client with a stale token would fill the log.
         "django.request": {"level": "ERROR"},
         # Celery would write two lines for each task, and the worker writes its own.
         **dict.fromkeys(

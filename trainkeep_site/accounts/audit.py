@@ -62,6 +62,7 @@ def _is_change(request: HttpRequest, response: HttpResponseBase) -> bool:
         # A page redirects once it has saved, or reports on an upload. The rest are previews.
         return response.status_code in (302, 303) or request.content_type == "multipart/form-data"
     role = getattr(view, "write_role", None)
-    # What a trainer's token reports arrives many times a second, and is its own record.
+    # Reports from a trainer's token arrive many times a second and are stored anyway, so they are
+    # not audited.
     reported = request.method in ("POST", "PUT") and "HTTP_AUTHORIZATION" in request.META
     return not (role == Role.VIEWER or (role == Role.TRAINER and reported))

@@ -45,5 +45,7 @@ class HasRole(BasePermission):
         if not caller.has_role(needed):
             raise PermissionDenied(f"This needs the role {needed}; yours is {caller.role}.")
         if caller.allowed_runs is not None and not getattr(view, "run_scoped", False):
-            raise PermissionDenied("This token is limited to some runs, and this is not about one.")
+            raise PermissionDenied(
+                "This token is limited to some runs, and this request is not about one of them."
+            )
         return True

@@ -20,7 +20,7 @@ CONFIG = "trainkeep.toml"
 
 
 def require_replaceable(target: Path) -> None:
-    """An older backup may be overwritten, but not the database or whatever else a slip names."""
+    """Allow overwriting only an older backup, in case a typo names the database, say."""
     if not target.exists() or not target.stat().st_size:
         return
     try:

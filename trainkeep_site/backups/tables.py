@@ -65,7 +65,10 @@ def replace_records(source: BaseDatabaseWrapper, target: BaseDatabaseWrapper) ->
 
 
 def _lock_tables(target: BaseDatabaseWrapper, tables: list[str]) -> None:
-    """A live service takes its tables in any order, so let go of all before a deadlock is found."""
+    """Lock all tables.
+
+    A live service locks them in any order, so release all and retry before a deadlock is detected.
+    """
     order, deadline = list(tables), time.monotonic() + _LOCKING_SECONDS
     while True:
         try:

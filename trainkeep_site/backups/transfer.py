@@ -49,7 +49,7 @@ def back_up(target: Path, *, actor: str) -> None:
 def restore(source: Path, *, replace: bool, actor: str) -> dict[str, Any]:
     """Return the backup's manifest, with `records`, and `config` where its configuration went."""
     if not replace and any(m.objects.exists() for m in (Fleet, Run, Incident, Token, User)):
-        raise TrainkeepError("this installation holds records; --replace gives them up")
+        raise TrainkeepError("this installation holds records; --replace discards them")
     with _scratch() as scratch:
         manifest = archive.unpack(source, scratch)
         _migrate(scratch)
@@ -92,7 +92,10 @@ def _migrate(directory: Path) -> None:
 
 
 def _restore_config(stored: Path) -> Path | None:
-    """Never put in force by itself: it names commands to run, written for another machine."""
+    """Save the backup's configuration without applying it.
+
+    It names commands to run, and was written for another machine.
+    """
     current = config_path()
     if not stored.exists() or (current.exists() and current.read_bytes() == stored.read_bytes()):
         return None

@@ -37,7 +37,7 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _write(path: Path, chunks: Iterable[bytes]) -> None:
-    # Half an export would import without complaint, so it never takes the name.
+    # Half an export would import without error, so the file gets its name only once complete.
     special = path.is_symlink() or (path.exists() and not path.is_file())
     partial = path if special else path.with_name(f".{path.name}.partial")
     try:

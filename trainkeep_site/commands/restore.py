@@ -8,7 +8,7 @@ from trainkeep_site import bootstrap, terminal
 
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("file", type=Path, help="what `trainkeep backup` wrote")
-    parser.add_argument("--replace", action="store_true", help="give up the records held now")
+    parser.add_argument("--replace", action="store_true", help="discard the existing records")
     bootstrap.add_data_dir_option(parser)
 
 

@@ -1,7 +1,7 @@
-"""What the caller of the current request may bring about, whichever route it takes.
+"""What the caller of the current request is allowed to change, whichever route it uses.
 
-A role says which routes are open. This says which effects are: the code that lifts taint or
-changes a node's state asks here, so that no route can get round the check.
+A role decides which routes are open. This module decides which effects are allowed: the code that
+lifts taint or changes a node's state checks here, so that no route can bypass the check.
 """
 
 from collections.abc import Iterable, Iterator

@@ -49,7 +49,10 @@ def remember_location() -> None:
 
 
 def database_location() -> str:
-    """What survives a restart, a new container and a failover, and differs in a copy."""
+    """Identify the database in a way that differs in a copy.
+
+    The value survives a restart, a new container and a failover.
+    """
     if connection.vendor == "sqlite":
         path = Path(connection.settings_dict["NAME"]).resolve()
         return f"{path} (inode {path.stat().st_ino})"

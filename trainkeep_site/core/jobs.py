@@ -56,10 +56,10 @@ def enqueue(
     delay: timedelta = timedelta(),
     needs: str = "",
 ) -> None:
-    """Ask for a job, in the caller's transaction. Higher priorities run first.
+    """Queue a job, in the caller's transaction. Higher priorities run first.
 
-    A queued job of the same kind and key stands for both: it keeps its payload and takes the
-    earlier time and the higher priority.
+    If a job of the same kind and key is already queued, no second one is added. The queued job
+    keeps its payload and takes the earlier time and the higher priority.
     """
     job = Job(
         kind=kind, key=key, priority=priority, queue=queue, needs=needs, payload=payload or {}
@@ -70,8 +70,8 @@ def enqueue(
         "run_after": Least("run_after", Value(job.run_after)),
         "priority": Greatest("priority", Value(priority)),
     }
-    # The update also locks the twin, so no worker starts it before our changes are visible.
-    # A twin that is not committed yet escapes it and displaces our row, hence the loop.
+    # The update also locks the queued duplicate, so no worker starts it before our changes are
+    # visible. An uncommitted duplicate escapes the update and displaces our row, hence the loop.
     with transaction.atomic(savepoint=False):
         while not queued.update(**sooner):
             Job.objects.bulk_create([job], ignore_conflicts=True)
@@ -80,7 +80,7 @@ def enqueue(
 
 
 def enqueue_first(kind: str, *, key: str, priority: int) -> None:
-    """Ask for a job whose key is new, so that no queued job can stand for it."""
+    """Queue a job whose key is new, so that no duplicate can already be queued."""
     Job.objects.create(kind=kind, key=key, priority=priority)
     _announce()
 

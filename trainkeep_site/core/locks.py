@@ -8,8 +8,8 @@ _HISTORY = 0x7472_6B70
 def lock_history(*, shared: bool = False) -> None:
     """Hold the lock until the transaction ends. Take it before any row lock.
 
-    Incidents, attempts and retention take it alone. Registrations and verifications share it, so
-    a checkpoint cannot slip past an incident that is being committed. SQLite has one writer at a
+    Incidents, attempts and retention take it exclusively. Registrations and verifications share it,
+    so a checkpoint cannot slip past an incident that is being committed. SQLite has one writer at a
     time, which gives the same order.
     """
     if connection.vendor == "postgresql":

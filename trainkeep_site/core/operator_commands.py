@@ -69,5 +69,5 @@ def _arguments(table: str, name: str, values: Mapping[str, str]) -> list[str]:
 
 
 def _plain(text: str) -> str:
-    """Users' words, safe even where the command hands them to a shell, as ssh does."""
+    """Make user-supplied text safe, even if the command passes it to a shell, as ssh does."""
     return re.sub(r"[^\w.,:+-]+", " ", text).lstrip("- ")[:200].strip() or "none"

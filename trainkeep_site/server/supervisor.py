@@ -90,7 +90,7 @@ class Supervisor:
         self.stopping = True
 
     def require_alive(self) -> None:
-        """While starting, a child that ends has met a fault that a restart would meet too."""
+        """Raise if a child has exited during start-up, since a restart would hit the same fault."""
         for child in self.children:
             if (child.process.poll() or 0) > 0 and not self.stopping:
                 raise TrainkeepError(f"{child.name} could not start; its error is above")

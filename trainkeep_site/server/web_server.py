@@ -55,7 +55,8 @@ class WebServer(BaseApplication):
         # Import every view before forking: the first request is quick, and memory is shared.
         get_resolver().url_patterns  # noqa: B018
         connections.close_all()
-        # What is loaded by now lives for ever, and walking it would stall a request now and then.
+        # Objects loaded by now are never freed, and scanning them would occasionally stall a
+        # request.
         gc.freeze()
         return application
 

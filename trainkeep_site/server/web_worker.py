@@ -29,7 +29,10 @@ class WebWorker(ThreadWorker):
             self._closers.shutdown(wait=False, cancel_futures=True)
 
     def finish_request(self, conn: Any, fs: Future[Any]) -> None:
-        """Close aside: gunicorn waits for the client's own close in the loop that accepts all."""
+        """Close the connection off the main loop.
+
+        gunicorn would wait there for the client to close, blocking new connections.
+        """
         if fs.cancelled() or fs.exception() or fs.result():
             super().finish_request(conn, fs)
             return

@@ -1,6 +1,6 @@
-"""Django's SQLite backend, with the writers of one process standing in line.
+"""Django's SQLite backend, with the writers of one process served in order of arrival.
 
-Left to SQLite, a waiting writer sleeps for ever longer and is overtaken meanwhile, so with several
+SQLite alone makes a waiting writer sleep ever longer while others overtake it, so with several
 clients a few requests take a hundred times as long as the rest.
 """
 

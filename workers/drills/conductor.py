@@ -183,7 +183,7 @@ class _Conductor:
                 keep_going=lambda: self.lease.progress(None, note),
             )
         if harvest.ranks and (not recipe.gpus or "uuid" not in harvest.ranks[0]["place"]):
-            # The script has the last word on where it ran.
+            # The script's own record decides which device it ran on.
             device = harvest.ranks[0]["place"]["device"]
         replay = (
             Replay(harvest.ranks, harvest.sketches, self.worker, device) if harvest.ranks else None

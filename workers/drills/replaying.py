@@ -23,20 +23,20 @@ _LONGEST_TMPDIR = 70
 
 @dataclass(frozen=True)
 class Order:
-    """What is the same for every run of one drill."""
+    """The settings that are the same for every run of one drill."""
 
     recipe: Recipe
     run: str
     step: int
     double_run: bool
     steps: int
-    # The original run's, where it is known: equal bits need an equal number.
+    # The original run's thread count, if known: results match bit for bit only with the same count.
     threads: int | None
 
 
 @dataclass(frozen=True)
 class Harvest:
-    """What a run left. `ranks` is empty unless every rank recorded."""
+    """The output of one run. `ranks` is empty unless every rank wrote a record."""
 
     ending: Ending
     ranks: list[Record]

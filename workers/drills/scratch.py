@@ -41,7 +41,10 @@ class Scratch:
         self._slurm_note.write_text(search_path)
 
     def end_processes(self, *sessions: int) -> None:
-        """Ask, then force. `sessions` are those known to be the drill's."""
+        """Ask the processes to exit, then kill them.
+
+        `sessions` are those known to be the drill's.
+        """
         known, asked = set(sessions), False
         began = time.monotonic()
         while (pids := self._processes(known)) and time.monotonic() - began < _PATIENCE_SECONDS:
@@ -60,7 +63,10 @@ class Scratch:
         remove_tree(self.path)
 
     def _processes(self, sessions: set[int]) -> list[int]:
-        """Those that carry the mark, and the rest of their sessions, which join `sessions`."""
+        """Find the processes that carry the drill's marker, and the rest of their sessions.
+
+        Those sessions are added to `sessions`.
+        """
         mark = os.fsencode(f"{_MARK}={self.path}")
         session_of = {}
         for entry in Path("/proc").glob("[0-9]*"):

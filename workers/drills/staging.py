@@ -91,7 +91,10 @@ def stage(copy: Copy, expected: list[FileRecord], directory: Path, progress: Pro
 
 
 def use_in_place(copy: Copy, expected: list[FileRecord]) -> str:
-    """Too large to copy is too large to hash: go by what the last verification saw."""
+    """Use the checkpoint without copying it.
+
+    One that is too large to copy is too large to hash, so rely on what the last verification saw.
+    """
     location = open_location(copy.uri, roots=settings.STORAGE_ROOTS)
     found = {info.path: info for info in _listing(location, expected)}
     for record in expected:

@@ -1,4 +1,7 @@
-"""Notes when checkpoints stop counting, in every run: a trainer may rotate by the plan too."""
+"""Records when each checkpoint stops being one that its run could fall back on.
+
+This covers every run, because a trainer may also rotate by the retention plan.
+"""
 
 from registry.retention.deletion import runs_with_surplus
 from registry.retention.planning import plan

@@ -21,5 +21,5 @@ def give_up(job: Job) -> None:
     lock_history()
     job.refresh_from_db()
     for drill in Drill.objects.filter(id=job.key):
-        summary = f"The drill's worker failed again and again. {job.note}"
+        summary = f"The drill's worker failed repeatedly. {job.note}"
         finish_drill(drill, Verdict(INCONCLUSIVE, "worker", summary))

@@ -97,7 +97,7 @@ def _finish(
     absent = report.gone or any(finding.code == "missing_file" for finding in report.findings)
     if absent and is_expected and lease.job.tries == 1:
         # A trainer removes an old checkpoint first and reports the rotation a moment later.
-        raise Retry("Some files are absent. Looking once more.", timedelta(seconds=3))
+        raise Retry("Some files are missing. Checking once more.", timedelta(seconds=3))
     try:
         identity = identify(copy, report, limiter)
     except StorageError as problem:

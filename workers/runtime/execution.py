@@ -87,7 +87,7 @@ class RunningJobs:
             time.sleep(0.05)
 
     def _keep_leases(self) -> None:
-        """Apart from the sweeper, so that a broker that hangs cannot cost a job its lease."""
+        """Renew leases apart from the sweeper, so that a hung broker cannot make one expire."""
         announced_at = time.monotonic()
         while not self._stopping.is_set():
             _log_errors(self._renew_and_requeue)

@@ -52,7 +52,7 @@ def execute(lease: jobs.Lease) -> str:
 
 
 def requeue_expired() -> None:
-    # One transaction, so that no job is given up without its handler hearing of it.
+    # One transaction, so that a job is never given up without its handler being told.
     with transaction.atomic():
         for job in jobs.requeue_expired():
             _give_up(job)
@@ -78,7 +78,10 @@ def _give_up(job: Job) -> None:
 
 
 def _persist(write: Callable[[], None]) -> None:
-    """Outlast a database restart. If that fails too, the lease expires and a sweep takes over."""
+    """Retry through a database restart.
+
+    If that fails too, the lease expires and the job is requeued.
+    """
     deadline = time.monotonic() + jobs.LEASE.total_seconds()
     while time.monotonic() < deadline:
         close_old_connections()

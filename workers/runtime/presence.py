@@ -1,4 +1,4 @@
-"""What a worker is called, what it has, and the row in which it says so."""
+"""A worker's name and capabilities, and the database row that announces them."""
 
 import fcntl
 import itertools

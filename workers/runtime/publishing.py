@@ -123,8 +123,8 @@ def _candidates(worker: Worker, ready: QuerySet[Job], category: str) -> Iterator
     """The jobs that this worker is able to run, in the order in which it should take them."""
     suitable = ready.filter(needs__in=["", *worker.offers])
     if category == Category.SHORT:
-        # They are all in the default queue. Saying so would lead the database to look for them
-        # among that queue's backlog of long jobs, instead of by their kind.
+        # These jobs are all in the default queue. Filtering on that would make the database search
+        # that queue's backlog of long jobs, instead of looking them up by kind.
         yield suitable
     else:
         yield from (suitable.filter(queue=name) for name in jobs.QUEUES if name in worker.queues)

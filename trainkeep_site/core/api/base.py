@@ -31,7 +31,7 @@ class CursorPages(CursorPagination):
         except (NotFound, ValidationError, ValueError, OverflowError) as error:
             if self.cursor_query_param not in request.query_params:
                 raise
-            raise ValidationError({"cursor": "It is not one that this list gave."}) from error
+            raise ValidationError({"cursor": "This cursor did not come from this list."}) from error
 
     def get_ordering(self, request: Any, queryset: Any, view: Any) -> tuple[str, ...]:
         return tuple(view.ordering)

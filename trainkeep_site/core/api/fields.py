@@ -1,4 +1,4 @@
-"""Request shapes that refuse what a database or a later calculation would choke on."""
+"""Request fields that refuse values that a database or a later calculation cannot handle."""
 
 import json
 import math
