@@ -117,7 +117,7 @@ def _welcome(url: str, directory: Path, *, with_demo: bool) -> None:
 
 def _play_demo(url: str, directory: Path, address: str) -> None:
     try:
-        from trainkeep_site.demo import play
+        from trainkeep_site.demo.playing import play
 
         play(url=url, data_dir=directory)
     except TrainkeepError as error:
