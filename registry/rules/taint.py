@@ -91,7 +91,10 @@ def _trained_in(timeline: Timeline, fault: Fault, window: Window) -> Iterator[Sa
 
 def _trained_after_opening(timeline: Timeline, fault: Fault, window: Window) -> list[Save]:
     segment, since = window.segment, window.since
-    stated_start = segment.attempt and segment.attempt.started_at and segment.started_at
+    stated_start = segment.attempt and segment.attempt.started_at
+    if stated_start and not fault.from_trainer:
+        # The window is taken to be on the server's clock, so the corrected start counts.
+        stated_start = segment.started_at
     if since is None or (stated_start and stated_start >= since):
         return segment.saves
     if not fault.from_trainer and since <= fault.received_at:

@@ -129,8 +129,11 @@ def _in_run(
     yield Window(faulty, since, None if since is None and faulty.attempt else until)
     if fault.suspect_since is None:
         return
-    # A person who names an earlier time means the state that this attempt inherited too.
-    for segment, saves in timeline.upward(faulty):
+    # A time before the attempt's start means the state that it inherited too. A trainer's window
+    # is on its own clock, like the start that it stated.
+    stated_start = faulty.attempt.started_at if faulty.attempt and fault.from_trainer else None
+    opens_within = stated_start is not None and stated_start <= fault.suspect_since
+    for segment, saves in () if opens_within else timeline.upward(faulty):
         if segment is not faulty:
             last = timeline.saved_at[saves[0].id]
             if segment.run != faulty.run or last < fault.suspect_since:

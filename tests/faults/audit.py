@@ -36,7 +36,7 @@ def _writes(rows, run, trainer):
     for table, acknowledged in (
         ("registry_attempt WHERE", trainer.attempts),
         ("registry_checkpoint WHERE", set(trainer.saved)),
-        ("kb_incident WHERE source = 'api' AND", trainer.incidents),
+        ("kb_incident WHERE source IN ('api', 'guard') AND", trainer.incidents),
     ):
         stored = {key for (key,) in rows(f"SELECT id::text FROM {table} run_id = %s", run)}
         yield from (f"lost: {table.split()[0]} {key}" for key in acknowledged - stored)
@@ -50,7 +50,8 @@ def _verdicts(rows, run, trainer):
             damaged = saved.born_damaged or saved.rotted
             if status not in (("corrupt",) if damaged else ("verified", "deleted")):
                 yield f"{saved} ended as {status}: {findings}"
-            if tainted != (saved.unsafe_since is not None and not saved.rotted):
+            is_spoiled = saved.unsafe_since is not None and not saved.rotted
+            if tainted != is_spoiled and not (tainted and saved.may_be_tainted):
                 yield f"{saved} ended with tainted = {tainted}"
             if status == "verified" and not (saved.on_s3 or saved.path.exists()):
                 yield f"{saved} is verified, but its files are gone"

@@ -5,6 +5,8 @@ import pytest
 from tests.faults import harness
 from tests.support.services import NotInstalled
 
+pytestmark = pytest.mark.slow
+
 
 def test_one_fault_of_each_kind_breaks_no_promise(tmp_path):
     try:

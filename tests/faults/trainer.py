@@ -31,6 +31,8 @@ class Saved:
     on_s3: bool
     born_damaged: bool
     rotted: bool = False
+    # Its attempt had a spike, and a clock so wrong that the spike could seem to cover all of it.
+    may_be_tainted: bool = False
     # When the service first told us, or acknowledged, that it must not be used.
     unsafe_since: datetime | None = None
 
@@ -107,6 +109,8 @@ class Trainer(threading.Thread):
         fate = self.random.random()
         if parent and fate < 0.4:
             self.report_spike(attempt, saved[self.random.randrange(len(saved)) :])
+            for each in saved:
+                each.may_be_tainted = bool(self._skew)
         elif parent and fate < 0.7:
             self._drain_spool()
             self.rot(saved[-3:])
@@ -141,8 +145,9 @@ class Trainer(threading.Thread):
 
     def report_spike(self, attempt, spoiled):
         body = {"title": "Spike", "cause": "numerics", "run": self.name, "attempt": attempt}
-        since = str(spoiled[0].stamp)
-        self.incidents.add(self.create("incidents/", body | {"suspect_since": since}))
+        # As a guard does, on the node's own clock.
+        body |= {"source": "guard", "suspect_since": str(spoiled[0].stamp)}
+        self.incidents.add(self.create("incidents/", body))
         for each in spoiled:
             each.unsafe_since = now()
 

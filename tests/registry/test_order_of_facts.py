@@ -69,6 +69,17 @@ def test_an_incident_can_say_that_it_taints_nothing(story):
     assert story.tainted() == {saved}
 
 
+def test_a_guard_on_a_slow_clock_does_not_taint_what_its_attempt_loaded(story):
+    minute = 1 / 60
+    loaded = story.save(100, 1, story.start(0))
+    slow = story.start(1 - 2 * minute, resumed_from=loaded)
+    spoiled = story.save(101, 1 - minute, slow)
+
+    story.incident("numerics", 1.1, source="guard", attempt=slow, suspect_since=1 - 1.5 * minute)
+
+    assert (story.resume_id(), story.tainted()) == (loaded, {spoiled})
+
+
 def test_an_attempt_on_a_fast_clock_does_not_pin_the_resume_point(story):
     story.origin = timezone.now()
     fast = story.start(2 / 60)
@@ -123,6 +134,7 @@ def test_a_save_under_suspicion_costs_the_same_however_many_runs_are(story):
     assert cost_with(20, "n2") == cost_with(2, "n1")
 
 
+@pytest.mark.slow
 def test_a_restart_costs_the_same_however_long_the_crash_loop(story):
     hours = itertools.count()
 
