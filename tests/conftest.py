@@ -184,6 +184,7 @@ def s3(s3_server, monkeypatch):
 
 
 def pytest_addoption(parser):
+    parser.addoption("--quick", action="store_true", help="leave out the slow tests")
     parser.addoption(
         "--postgres",
         action="store_true",
@@ -202,8 +203,15 @@ def pytest_make_parametrize_id(val, argname):
 
 
 def pytest_collection_modifyitems(config, items):
+    if config.getoption("--quick"):
+        items[:] = [item for item in items if not _is_slow(item)]
     if config.getoption("--postgres"):
         items[:] = [item for item in items if _uses_database(item)]
+
+
+def _is_slow(item):
+    starts_processes = {"start_server", "programs", "launch", "command", "healthy", "live_server"}
+    return item.get_closest_marker("slow") or starts_processes & set(item.fixturenames)
 
 
 def _uses_database(item):

@@ -45,7 +45,8 @@ def edit_channel(request: HttpRequest, pk: uuid.UUID) -> HttpResponseBase:
     initial = {name: getattr(channel, name) for name in ("name", "events", "enabled")}
 
     def save(values: dict[str, Any]) -> None:
-        channels.update_channel(channel, **values | {"target": values["target"] or channel.target})
+        values["target"] = values["target"] or channel.target
+        channels.update_channel(channel, **values)
 
     return run_form(
         request,

@@ -9,9 +9,11 @@ import pytest
 from tests.compatibility.record import RUN, run_script
 from tests.support.server import Server
 
-pytestmark = pytest.mark.parametrize(
-    "release", sorted(Path(__file__).parent.glob("release_*")), ids=lambda path: path.name
-)
+RELEASES = sorted(Path(__file__).parent.glob("release_*"))
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.parametrize("release", RELEASES, ids=lambda path: path.name),
+]
 
 
 def without_additions(now, then):
@@ -44,7 +46,8 @@ def test_its_data_directory_opens_and_its_script_resumes_from_its_checkpoints(re
         server.stop()
 
     assert summary == {
-        "first_step": 12,
+        # Step 12 was tainted where it lay before, and moving its files does not clean it.
+        "first_step": 8,
         "newest_step": 16,
         "status": "verified",
         "causes": ["gpu", "gpu"],

@@ -7,7 +7,11 @@ import tarfile
 from datetime import datetime, timedelta
 from pathlib import Path
 
+import pytest
+
 from tests.support.server import Server
+
+pytestmark = pytest.mark.slow
 
 RELEASE = Path(__file__).parent / "release_1_0"
 

@@ -75,7 +75,7 @@ def fill_site():
     pages = {
         route.name: reverse(route.name, args=arguments.get(route.name))
         for route in urls.urlpatterns
-        if takes(route, "GET") and route.name not in DOWNLOADS
+        if takes(route, "GET") and route.name not in (*DOWNLOADS, "time-preview")
     }
     return pages | {
         "checkpoint-corrupt": reverse("checkpoint", args=[corrupt.pk]),

@@ -223,6 +223,7 @@ def test_among_12_500_nodes_a_quarantined_one_stands_out_and_opens(page):
 
 def test_the_api_can_be_tried_from_its_documentation(page):
     page.get_by_role("link", name="API").click()
+    page.get_by_placeholder("Filter by tag").fill("fleets")
     page.locator("#operations-fleets-get_fleets .opblock-summary-method").click()
     assert serious_findings(page) == []
     page.get_by_role("button", name="Try it out").click()

@@ -33,6 +33,8 @@ from trainkeep_site.core.models.job import Worker
 from trainkeep_site.demo import history
 from trainkeep_site.demo.history import definitions
 
+pytestmark = pytest.mark.slow
+
 # It would leave a text, an attribute in either quotes or a textarea; and it is a valid run name.
 MARKUP = "\"'><img src=x onerror=alert(1) data-planted>{{7*7}}"
 CLOSING = f"</textarea></title>{MARKUP}"
@@ -182,9 +184,9 @@ def _query_counts(web, pages):
 
 
 def _add_more_of_everything(numbers):
-    fleet = history.create()
+    synthetic = history.create()
     large, open_one = (
-        fleet.runs.get(name=definitions.LARGE.name),
+        synthetic.runs.get(name=definitions.LARGE.name),
         Incident.objects.get(cause="sdc"),
     )
     tainted = large.checkpoints.filter(tainted=True).latest("step")
@@ -197,7 +199,7 @@ def _add_more_of_everything(numbers):
         game_days.plan_game_day(name, actor="t")
         for spare in (
             *inventory.ensure_nodes([name], fleet),
-            fleet.nodes.get(name=definitions.NODES[490 + number]),
+            synthetic.nodes.get(name=definitions.NODES[490 + number]),
         ):
             nodes.set_state(spare, "spare", actor="t")
         long_ago = timezone.now() - timedelta(days=1)
@@ -211,7 +213,7 @@ def _add_more_of_everything(numbers):
             )
         incidents.add_comment(open_one, name, actor="t")
         incidents.add_log(open_one, name, actor="t")
-        open_one.node_links.create(node=fleet.nodes.get(name=definitions.NODES[480 + number]))
+        open_one.node_links.create(node=synthetic.nodes.get(name=definitions.NODES[480 + number]))
         drill = tainted.drills.create(run=large, kind="load", status="failed", standing=True)
         drill.runs.create(number=1, worker=name, device="cpu")
         tainted.copies.create(uri=f"synthetic://{name}", place=name, status="verified")
@@ -226,4 +228,4 @@ def _add_more_of_everything(numbers):
         create_user(username=name, role="viewer", password=None, actor="t")
         Worker.objects.create(name=name, node=name)
         refresh(fleet)
-    refresh(history)
+    refresh(synthetic)

@@ -13,6 +13,8 @@ from tests.registry.model.checking import check_history
 from tests.registry.model.pure import PureRegistry
 from tests.registry.model.through_api import ApiRegistry
 
+pytestmark = pytest.mark.slow
+
 PURE_HISTORIES = int(os.environ.get("TRAINKEEP_TEST_HISTORIES", 1_000))
 API_HISTORIES = int(os.environ.get("TRAINKEEP_TEST_API_HISTORIES", 20))
 

@@ -57,6 +57,7 @@ def test_the_lineage_crosses_runs_but_not_a_parent_that_gave_only_weights(story)
     assert story.resume("tune")["outcome"] == "empty"
 
 
+@pytest.mark.slow
 def test_a_long_lineage_is_walked_in_few_queries(story, django_assert_max_num_queries):
     parent = good = story.save(0, 0.5, story.start(0))
     for hour in range(1, 30):

@@ -55,6 +55,7 @@ def test_the_last_three_and_older_ones_at_growing_distances_are_kept(story, save
     assert story.get("runs/llm/retention/")["horizon_seconds"] == 11 * 3600
 
 
+@pytest.mark.slow
 def test_deleting_as_it_goes_still_leaves_old_fallbacks(story):
     attempt = story.start(0)
     for step in range(60):

@@ -18,6 +18,8 @@ from tests.registry.story import Story
 from trainkeep_site.core.models.installation import Installation
 from workers.drills.scratch import Scratch
 
+pytestmark = pytest.mark.slow
+
 RELEASE_1_0 = Path(__file__).parents[1] / "compatibility" / "release_1_0"
 
 

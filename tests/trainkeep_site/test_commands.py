@@ -1,10 +1,13 @@
 """Commands where the surroundings are not those that they were first run in."""
 
+import pytest
 import requests
 
 from trainkeep_site import data_dir
 from trainkeep_site.demo import records
 from trainkeep_site.demo.game_day.service import temporary_service
+
+pytestmark = pytest.mark.slow
 
 
 def test_the_demo_is_removed_after_the_storage_roots_have_changed(db, settings, tmp_path):

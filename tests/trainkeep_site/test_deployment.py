@@ -19,6 +19,8 @@ from tests.support.server import clean_environment
 from tests.support.waiting import free_port, wait_until
 from tests.trainkeep_site.checkpoints import save
 
+pytestmark = pytest.mark.slow
+
 
 def compose_config(programs, env_file):
     options = ["--file", ROOT / "docker-compose.yml", "--project-directory", env_file.parent]

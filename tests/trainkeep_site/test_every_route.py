@@ -11,13 +11,15 @@ from rest_framework.test import APIClient
 
 from trainkeep_site.terminal import ROLES
 
+pytestmark = pytest.mark.slow
+
 OPEN = {"/healthz", "/readyz", "/sign-in/", "/sign-in/oidc/", "/sign-in/oidc/callback/"}
 # The policy, stated apart from the views so that a slip in one of them shows.
 ADMIN_ONLY = r"/api/v1/(tokens|users|audit-log|channels)/|/settings/(tokens|users|audit-log|notif)"
 ADMIN_WRITES = r"(/api/v1)?/(fleets/\w+/budgets|installation/activate)/"
 VIEWER_MAY_POST = r"(/api/v1/(runs/\w+/resume|diagnose|signatures/matches)|/sign-out|/settings)/$"
 TRAINER_MAY_WRITE = (
-    r"/api/v1/(runs/\w+/(attempts/.*|telemetry/|rotated/)"
+    r"/api/v1/(runs/\w+/(attempts/.*|telemetry/|rotated/|start-check/)"
     r"|checkpoints/(\S{36}/(witness/|verify/|copies/.*))?"
     r"|incidents/(\S{36}/(comments/|evidence/|files/)?)?"
     r"|nodes/\w+/selfchecks/|alerts/alertmanager/)$"

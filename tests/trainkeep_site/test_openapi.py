@@ -21,6 +21,8 @@ from tests.trainkeep_site.checkpoints import save
 from trainkeep_site.accounts.tokens import create_token
 from trainkeep_site.api.schema import openapi_schema
 
+pytestmark = pytest.mark.slow
+
 EXAMPLES = int(os.environ.get("TRAINKEEP_TEST_EXAMPLES", 6))
 load_all_checks()
 CONFORMANCE = CHECKS.get_by_names(

@@ -190,10 +190,12 @@ def test_what_an_earlier_release_stored_is_masked_by_the_upgrade(api, records):
     EvidenceFile.objects.update(content=gzip.compress(f"login {TOKEN}\n".encode()))
     assert len(stored_anywhere(TOKEN)) == 3
 
-    for (_, name), migration in loader.disk_migrations.items():
-        if name.endswith("mask_stored_secrets"):
+    for key, migration in loader.disk_migrations.items():
+        if migration.name.endswith("mask_stored_secrets"):
             for operation in migration.operations:
-                operation.code(plain, SimpleNamespace(connection=connection))
+                operation.code(
+                    loader.project_state(key).apps, SimpleNamespace(connection=connection)
+                )
 
     assert stored_anywhere(TOKEN) == []
     assert Attempt.objects.get().environment == {"HF_TOKEN": "[masked]", "lr": 0.1}

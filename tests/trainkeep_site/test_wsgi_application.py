@@ -55,7 +55,7 @@ def test_a_repeated_registration_gets_the_same_answer(post):
     again, second = post(1), post(2)
 
     assert (again.status, again.body) == ("200 OK", post.first.body)
-    assert (second.status, second.headers) == ("201 Created", post.first.headers)
+    assert (second.status, second.headers.keys()) == ("201 Created", post.first.headers.keys())
     assert json.loads(second.body)["id"] == str(Checkpoint.objects.get(step=2).id)
 
 

@@ -183,10 +183,10 @@ class Faulty(Client):
         super().__init__()
         self.marker, self.status = marker, status
 
-    def _exchange(self, request):
-        if self.marker in request.full_url:
+    def _exchange(self, method, path, body):
+        if self.marker in f"/api/v1/{path}":
             return self.status, b'{"error": {"code": "server_error", "message": "It failed."}}'
-        return super()._exchange(request)
+        return super()._exchange(method, path, body)
 
 
 @pytest.mark.parametrize(

@@ -212,6 +212,7 @@ def test_one_file_a_rank(tmp_path):
     assert found.evidence[0].file.endswith("rank_9.log.gz")
 
 
+@pytest.mark.slow
 def test_a_real_torchrun_crash(tmp_path):
     script = tmp_path / "train.py"
     script.write_text(

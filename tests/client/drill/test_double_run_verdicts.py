@@ -17,6 +17,7 @@ def on_worker(name):
     return lambda worker, run: FLIP if worker == name else None
 
 
+@pytest.mark.slow
 def test_100_clean_double_runs_accuse_nothing(tmp_path):
     verdicts = [
         lab.double_run(saved, f"--seed={seed}", witness=False)[0].status

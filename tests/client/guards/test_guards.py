@@ -42,6 +42,7 @@ def test_the_limits(baseline, loss, norm, guard):
     assert (violation and violation.guard) == guard
 
 
+@pytest.mark.slow
 def test_twenty_healthy_runs_trip_nothing(tmp_path, capsys):
     for seed in range(20):
         flags = [f"--output-dir={tmp_path / str(seed)}", f"--seed={seed}", "--save-every=1000"]

@@ -196,6 +196,7 @@ causes = st.sampled_from(["gpu", "hang", "fail_slow", "preemption"])
     st.lists(st.builds(Drag, times, times, st.floats(0, 1), st.just("slowdown")), max_size=3),
     times,
 )
+@pytest.mark.slow
 def test_buckets_sum_to_wall_time_however_the_records_disagree(
     attempts, saves, incidents, drags, cut
 ):

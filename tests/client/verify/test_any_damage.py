@@ -16,7 +16,10 @@ from trainkeep.formats import iter_tensors
 from trainkeep.manifest import hash_files
 from trainkeep.verify import verify_checkpoint
 
-pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "error::RuntimeWarning")
+pytestmark = [
+    pytest.mark.filterwarnings("ignore::UserWarning", "error::RuntimeWarning"),
+    pytest.mark.slow,
+]
 ABSURD = [0, 1, 2**15, 2**31 - 1, 2**32 - 1, 2**40, 2**63, 2**64 - 1]
 MEMORY_LIMIT = 64 << 20
 

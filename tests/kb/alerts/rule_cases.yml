@@ -1,5 +1,5 @@
 # For `promtool test rules`. Every fault begins at 20m.
-rule_files: [../../examples/alerts/rules.yml]
+rule_files: [../../../examples/alerts/rules.yml]
 evaluation_interval: 5s
 tests:
   - interval: 15s

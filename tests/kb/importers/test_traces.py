@@ -106,6 +106,7 @@ def test_a_kernel_log_may_need_its_host_and_its_boot(load, shared):
     assert (incident.cause, f"{incident.occurred_at:%F %T}") == ("gpu", "2025-03-20 11:49:01")
 
 
+@pytest.mark.slow
 def test_the_commands(tmp_path):
     def run(*arguments, **options):
         env = {**clean_environment(), "TRAINKEEP_DATA_DIR": str(tmp_path / "data")}

@@ -1,8 +1,12 @@
 import subprocess
 import sys
 
+import pytest
+
 from tests.support.server import Server, clean_environment
 from trainkeep_site.demo.records import PROGRAM, RUN
+
+pytestmark = pytest.mark.slow
 
 OWN_CONFIG = '[recipes.mine]\ncommand = "true"\n'
 

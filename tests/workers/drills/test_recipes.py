@@ -46,7 +46,8 @@ def slurm(tmp_path, monkeypatch):
 def test_a_recipe_gets_a_copy_a_scratch_directory_no_shell_and_no_secrets(
     bench, healthy, monkeypatch
 ):
-    for name in ("DATABASE_URL", "TRAINKEEP_TOKEN", "AWS_SECRET_ACCESS_KEY", "NEW_KIND", "WANTED"):
+    monkeypatch.setenv("DATABASE_URL", "sqlite://")
+    for name in ("TRAINKEEP_TOKEN", "AWS_SECRET_ACCESS_KEY", "NEW_KIND", "WANTED"):
         monkeypatch.setenv(name, "x")
     show = "import json, os, sys; print(json.dumps([sys.argv[1:], os.getcwd(), [*os.environ]]))"
     bench.recipe(python(show, "{checkpoint}", "{scratch}", "{run}"), pass_env=["WANTED"])
