@@ -76,7 +76,7 @@ def consequences_of(checkpoint: Checkpoint) -> Consequences:
         consequences.incidents |= taint.incidents_tainting(same_bytes)
     if checkpoint.base_id:
         consequences.incidents |= taint.incidents_tainting(Q(id=checkpoint.base_id))
-    exposures = list(attempt.exposures.select_related("scope__incident"))
+    exposures = list(attempt.exposures.prefetch_related("scope__incident"))
     if exposures or attempt.implicit:
         not_earlier = Q(step__gte=checkpoint.step) | Q(saved_at__gte=checkpoint.saved_at)
         if attempt.implicit:
