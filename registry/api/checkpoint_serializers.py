@@ -1,11 +1,12 @@
-"""How checkpoints and their parts appear in answers."""
+"""How checkpoints and their parts appear in requests and answers."""
 
 from typing import Any
 
 from drf_spectacular.utils import extend_schema_field
 from rest_framework import serializers
 
-from registry.models.checkpoint import Checkpoint, Copy
+from registry.models.checkpoint import Checkpoint, Copy, Tier
+from trainkeep_site.core.api.fields import Body, Document, Id, Name, Number, Step, Time
 
 
 class FindingSerializer(serializers.Serializer):
@@ -49,6 +50,24 @@ class CopySerializer(serializers.ModelSerializer):
             "id", "uri", "tier", "status", "detail", "findings", "hosts", "checked_at",
             "delete_after",
         ]  # fmt: skip
+
+
+class NewCheckpoint(Body):
+    id = Id(required=False)
+    run = Name()
+    step = Step()
+    uri = Uri()
+    attempt = Id(required=False, allow_null=True)
+    saved_at = Time(required=False, allow_null=True)
+    blocking_seconds = Number(required=False, allow_null=True, min_value=0, max_value=1e7)
+    files = Files(required=False, allow_null=True)
+    tier = serializers.ChoiceField(Tier.choices, required=False)
+    base = Id(
+        required=False,
+        allow_null=True,
+        help_text="The checkpoint that a differential checkpoint builds on.",
+    )
+    metadata = Document(required=False)
 
 
 class CheckpointSerializer(serializers.ModelSerializer):

@@ -9,37 +9,18 @@ from rest_framework.response import Response
 from registry.api.checkpoint_serializers import (
     CheckpointSerializer,
     CopySerializer,
-    Files,
     FileSerializer,
-    Uri,
+    NewCheckpoint,
 )
 from registry.api.lookups import RegistryView
 from registry.checkpoints import pins
 from registry.checkpoints.registering import register_checkpoint
-from registry.models.checkpoint import Checkpoint, DrillState, Status, Tier
+from registry.models.checkpoint import Checkpoint, DrillState, Status
 from registry.retention.releasing import set_released
 from registry.verification.criteria import accept_finding
 from registry.verification.queue import request_verification, verification_progress
-from trainkeep_site.core.api.fields import Body, Document, Id, Name, Number, Step, Time
+from trainkeep_site.core.api.fields import Body, Id, Name, Step
 from trainkeep_site.core.errors import Conflict
-
-
-class NewCheckpoint(Body):
-    id = Id(required=False)
-    run = Name()
-    step = Step()
-    uri = Uri()
-    attempt = Id(required=False, allow_null=True)
-    saved_at = Time(required=False, allow_null=True)
-    blocking_seconds = Number(required=False, allow_null=True, min_value=0, max_value=1e7)
-    files = Files(required=False, allow_null=True)
-    tier = serializers.ChoiceField(Tier.choices, required=False)
-    base = Id(
-        required=False,
-        allow_null=True,
-        help_text="The checkpoint that a differential checkpoint builds on.",
-    )
-    metadata = Document(required=False)
 
 
 class CheckpointReceipt(serializers.Serializer):
