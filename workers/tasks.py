@@ -14,7 +14,6 @@ from trainkeep_site.core.jobs import Lease
 from trainkeep_site.core.models.job import Job
 from workers.jobs import (
     compact_records,
-    date_surplus,
     delete_files,
     deliver,
     drill,
@@ -24,6 +23,7 @@ from workers.jobs import (
     game_day_reminders,
     metrics_due,
     node_command,
+    plan_retention,
     refresh_metrics,
     refresh_resume_state,
     retention,
@@ -57,7 +57,7 @@ class Task:
 
 TASKS: dict[str, Task] = {
     "compact_records": Task(compact_records.run, Category.LONG, every=timedelta(minutes=10)),
-    "date_surplus": Task(date_surplus.run, Category.LONG, every=timedelta(hours=1)),
+    "plan_retention": Task(plan_retention.run, Category.LONG, every=timedelta(hours=1)),
     "delete_files": Task(delete_files.run, Category.LONG, give_up=delete_files.give_up),
     "deliver": Task(deliver.run, give_up=deliver.give_up),
     "drill": Task(drill.run, Category.DRILL, give_up=drill.give_up),

@@ -169,7 +169,9 @@ def _read(
     if match := _CLOCK_AND_ZONE.search(text):
         # After a `T` or after seconds, -11:00 is how programs write an offset.
         if not (match["iso"] or match["s"]) and _END_OF_RANGE.match(text, match.end("clock")):
-            raise TimeError("looks like a range: give one time, and write a zone as UTC-11:00")
+            raise TimeError(
+                "looks like a range: give one time. If you meant a time zone, write UTC before it"
+            )
         clock = _clock(match)
         if written := match["offset"] or match["name"]:
             zone, fold = _written_zone(written, zone, fold)

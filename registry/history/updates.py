@@ -230,10 +230,21 @@ def _is_out_of_order(checkpoint: Checkpoint) -> bool:
         return attempt.implicit and (
             saved_at <= attempt.started_at or attempt.checkpoints.filter(misdated).exists()
         )
+    if saved_at + CLOCK_TOLERANCE < checkpoint.registered_at and _is_behind(checkpoint):
+        return True
     if saved_at < attempt.started_at:
         return not attempt.checkpoints.filter(saved_at__lte=saved_at).exists()
     latest = Attempt.objects.filter(run=attempt.run_id).aggregate(at=Max("started_at"))["at"]
     return bool(latest > attempt.started_at)
+
+
+def _is_behind(checkpoint: Checkpoint) -> bool:
+    """Whether it is stamped well before a checkpoint that it was trained from."""
+    attempt = checkpoint.attempt
+    later = Checkpoint.objects.filter(
+        step__lt=checkpoint.step, saved_at__gt=checkpoint.saved_at + CLOCK_TOLERANCE
+    )
+    return later.filter(Q(attempt=attempt) | Q(id=attempt.parent_id)).exists()
 
 
 def _same_bytes(checkpoint: Checkpoint) -> Q | None:

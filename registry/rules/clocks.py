@@ -19,10 +19,13 @@ def claimed_start(attempt: Attempt) -> datetime:
 def save_times(attempts: Sequence[Attempt], saves: Sequence[Save]) -> dict[UUID, datetime]:
     """When each checkpoint of one run was saved.
 
-    A stamp that lies after its own receipt is worthless. Such a checkpoint is dated by what must
-    have followed it: a later step, the end of its attempt, or an attempt that loaded it.
+    A stamp is worthless if it lies after its own receipt, or well before a checkpoint that it was
+    trained from. Such a checkpoint is dated by what must have followed it: its receipt, a later
+    step, the end of its attempt, or an attempt that loaded it.
     """
     times = {save.id: min(save.saved_at, save.received_at) for save in saves}
+    not_before = _stamps_behind(attempts, saves)
+    times |= {save.id: save.received_at for save in saves if save.id in not_before}
     loaded_at: dict[UUID | None, datetime] = {}
     for attempt in sorted(attempts, key=claimed_start, reverse=True):
         loaded_at[attempt.parent] = claimed_start(attempt) - _TICK
@@ -36,6 +39,10 @@ def save_times(attempts: Sequence[Attempt], saves: Sequence[Save]) -> dict[UUID,
         group.sort(key=lambda save: (save.step if named else 0, save.received_at), reverse=True)
         bound, bound_step = ends.get(named) if named else None, None
         for save in group:
+            if save.id in not_before:
+                limits = filter(None, (times[save.id], bound, loaded_at.get(save.id)))
+                possible = (each for each in limits if each >= not_before[save.id])
+                times[save.id] = min(possible, default=times[save.id])
             is_ahead = save.saved_at > save.received_at
             if is_ahead and bound and (named or bound_step is None or bound_step > save.step):
                 times[save.id] = min(times[save.id], bound)
@@ -45,6 +52,28 @@ def save_times(attempts: Sequence[Attempt], saves: Sequence[Save]) -> dict[UUID,
             if bound is None or times[save.id] <= bound:
                 bound, bound_step = times[save.id], save.step
     return times
+
+
+def _stamps_behind(attempts: Sequence[Attempt], saves: Sequence[Save]) -> dict[UUID, datetime]:
+    """The checkpoints that are stamped well before an ancestor, each with the ancestor's stamp."""
+    by_id = {save.id: save for save in saves}
+    newest = {each.id: by_id.get(each.parent) if each.parent else None for each in attempts}
+    found = {}
+    for save in sorted(saves, key=lambda save: (save.step, save.received_at)):
+        if save.attempt is None:
+            continue
+        earlier = newest[save.attempt]
+        if earlier and earlier.saved_at > earlier.received_at:
+            earlier = None
+        if earlier is None or earlier.saved_at <= save.saved_at:
+            newest[save.attempt] = save
+        elif (
+            earlier.step < save.step
+            and earlier.received_at <= save.received_at
+            and save.saved_at + CLOCK_TOLERANCE < earlier.saved_at
+        ):
+            found[save.id] = earlier.saved_at
+    return found
 
 
 def attempt_starts(

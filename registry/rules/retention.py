@@ -126,7 +126,8 @@ def decide(
     for key, since in uncounted_since.items():
         if now - since < SECOND_THOUGHTS:
             keep[key] = (
-                f"not usable as a fallback, and kept until {since + SECOND_THOUGHTS:%Y-%m-%d}"
+                "off the run's lineage or not safe, and kept until "
+                f"{since + SECOND_THOUGHTS:%Y-%m-%d} in case that changes"
             )
     ages = _ages(counted)
     if len(counted) < MIN_KEPT:

@@ -74,6 +74,10 @@ def _overlaps(timeline: Timeline, window: Window) -> bool:
     if segment.attempt is None:
         return True
     ended_at = segment.attempt.ended_at
+    for save in segment.saves[-1:]:
+        if ended_at and timeline.saved_at[save.id] > save.saved_at:
+            # Its clock was behind, so it ended later than it says.
+            ended_at = max(ended_at, timeline.saved_at[save.id])
     if window.since and ended_at and ended_at + CLOCK_TOLERANCE < window.since:
         return False
     first = [timeline.saved_at[save.id] for save in segment.saves[:1]]

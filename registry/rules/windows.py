@@ -2,10 +2,13 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from datetime import datetime
+from datetime import datetime, timedelta
 
 from registry.rules.facts import CLOCK_TOLERANCE, SILENCE_LIMIT, Fault
 from registry.rules.timeline import Segment, Timeline
+
+# A node that failed in a job may wait this long for the diagnosis that finds it corrupting.
+_RECENT_USE = timedelta(days=7)
 
 
 @dataclass(frozen=True, slots=True)
@@ -106,14 +109,23 @@ def _default_opening(
     """Return the default start of the window.
 
     That is the start of the faulty attempt, else of the attempts then on the node, else of the last
-    attempt on it.
+    attempt on it, if that was there within the week before.
     """
     if faulty:
         return start_of(timeline, faulty)
     starts = {each: start_of(timeline, each) for each in on_node}
     running = [at for each, at in starts.items() if was_running(timeline, each, fault.moment)]
-    begun = (at for at in starts.values() if at <= fault.moment)
+    begun = (
+        at
+        for each, at in starts.items()
+        if at <= fault.moment <= _left_at(timeline, each) + _RECENT_USE
+    )
     return min(running) if running else max(begun, default=fault.moment)
+
+
+def _left_at(timeline: Timeline, segment: Segment) -> datetime:
+    reported_end = segment.attempt and segment.attempt.ended_at
+    return reported_end or timeline.last_sign_of_life(segment)
 
 
 def _in_run(

@@ -7,6 +7,7 @@ from registry.verification.criteria import MISMATCH_CODES, Criteria
 from registry.verification.identity import Identity, files_of
 from trainkeep.verify import Finding, Report, changed_tensors
 from trainkeep.verify.basis import BASIS
+from trainkeep.verify.profiles import have_same_magnitudes
 from trainkeep.verify.report import error
 from trainkeep_site.core import jobs
 from trainkeep_site.core.models.job import Job
@@ -34,14 +35,16 @@ def are_restored(copy: Copy, report: Report, criteria: Criteria, identity: Ident
     return bool(identity.contents) and identity.contents == copy.checkpoint.contents
 
 
-def stray_writes(copy: Copy, report: Report, criteria: Criteria) -> list[Finding]:
-    """Detect stray writes.
+def stray_writes(
+    copy: Copy, report: Report, criteria: Criteria, identity: Identity
+) -> list[Finding]:
+    """Detect damage to a step that is already registered at this location.
 
     A scan sees a damaged file as new because its time changed, and that must not make it a new,
     sound save.
     """
     checkpoint = copy.checkpoint
-    if criteria.expected or not checkpoint.attempt_inferred or not report.profile:
+    if criteria.expected or not report.profile:
         return []
     for other in copies.at_same_place(copy):
         known = other.checkpoint
@@ -49,13 +52,18 @@ def stray_writes(copy: Copy, report: Report, criteria: Criteria) -> list[Finding
             continue
         if earlier := Manifest.objects.get(checkpoint=known).profile:
             changed, total = changed_tensors(report.profile, earlier)
-            message = (
-                f"Step {known.step} was already registered here, and only {changed or 1} of its "
-                f"{total} tensors changed since. That looks like damage, not like a new save."
+            # Frozen tensors are the same in every save.
+            trained = criteria.baseline and changed_tensors(earlier, criteria.baseline)[0]
+            is_partial = 2 * changed < (trained or total) or (
+                changed <= _STRAY_TENSORS and have_same_magnitudes(report.profile, earlier)
             )
-            finding = error("changed_in_place", None, message)
-            differs = changed or _has_other_tensor_bytes(known, report)
-            if differs and changed <= _STRAY_TENSORS and 2 * changed < total:
+            if is_partial and (changed or _has_other_tensor_bytes(known, report, identity)):
+                message = (
+                    f"Step {known.step} was already registered here, and part of it has changed "
+                    f"since: {changed or 1} of its {total} tensors. That looks like damage, not "
+                    "like a new save."
+                )
+                finding = error("changed_in_place", None, message)
                 return [] if finding.key in criteria.accepted else [finding]
     return []
 
@@ -87,10 +95,10 @@ def _is_later_save(other: Copy, copy: Copy, report: Report) -> bool:
     return other.status == Status.VERIFIED and bool(shared) and is_unchanged
 
 
-def _has_other_tensor_bytes(known: Checkpoint, report: Report) -> bool:
+def _has_other_tensor_bytes(known: Checkpoint, report: Report, identity: Identity) -> bool:
     """Large tensors are compared by a sample, and safetensors has no CRC to fill that gap."""
+    files = [file for file in report.files if file.path.endswith(".safetensors")]
+    if known.contents_algorithm != algorithm_of(files_of(report)):
+        return bool(files and known.contents) and identity.contents not in ("", known.contents)
     digests = {file["path"]: file["digest"] for file in known.manifest.files}
-    return known.contents_algorithm == algorithm_of(files_of(report)) and any(
-        file.path.endswith(".safetensors") and digests.get(file.path, file.digest) != file.digest
-        for file in report.files
-    )
+    return any(digests.get(file.path, file.digest) != file.digest for file in files)

@@ -55,7 +55,7 @@ def record_report(
     elif changes.are_overwritten(copy, report):
         set_copy_status(copy, Status.DELETED, "A later save overwrote it in place.")
     else:
-        report.findings += changes.stray_writes(copy, report, criteria)
+        report.findings += changes.stray_writes(copy, report, criteria, identity)
         _record_reading(copy, report, criteria, identity)
 
 

@@ -4,6 +4,7 @@ import shutil
 
 import numpy
 import pytest
+from safetensors.numpy import save_file
 
 from registry.checkpoints import compaction
 from registry.models.checkpoint import Manifest
@@ -38,6 +39,20 @@ def test_tainted_files_stay_tainted_at_a_new_place(story, run, incident_first):
 
     assert story.tainted() == {spoiled, copied}
     assert story.resume(run)["checkpoint"]["step"] == 100
+
+
+def test_a_copy_that_gains_a_note_stays_tainted(story):
+    attempt = story.start(0)
+    clean, spoiled = story.save(100, 1, attempt), story.save(200, 2, attempt)
+    story.end(attempt, 3)
+    story.incident("numerics", 2.5, suspect_since=1.5)
+    directory = copy_of(story, spoiled)
+    (directory / "README.md").write_text("Moved from the old cluster.")
+    (directory / "config.json").write_text("{}")
+
+    copied = scan(story, directory, 200)
+
+    assert (story.resume_id(), story.tainted()) == (clean, {spoiled, copied})
 
 
 def test_a_copy_of_an_old_checkpoint_does_not_become_the_resume_point(story):
@@ -95,6 +110,32 @@ def test_a_scan_does_not_take_a_damaged_file_for_a_new_save(story):
     found = scan(story, story.files[checkpoint].parent, 100)
 
     assert [story.checkpoint(key)["status"] for key in (checkpoint, found)] == ["corrupt"] * 2
+
+
+@pytest.mark.parametrize("with_digests", [True, False])
+@pytest.mark.parametrize("is_watched", [True, False])
+@pytest.mark.parametrize(
+    ("tensors", "values", "damaged"), [(1, 4_096, 1), (2, 4_096, 2), (9, 4_096, 3), (1, 2**20, 1)]
+)
+def test_damage_that_a_scan_finds_is_no_resume_point(
+    story, root, with_digests, is_watched, tensors, values, damaged
+):
+    attempt = story.start(0)
+    for step in (100, 200):
+        path = root / str(step) / "model.safetensors"
+        path.parent.mkdir()
+        weights = numpy.random.default_rng(step).normal(size=(tensors, values)).astype("float32")
+        save_file({f"fc{index}.weight": each for index, each in enumerate(weights)}, str(path))
+        files = [describe(path)] if with_digests else None
+        scan(story, path.parent, step, attempt=attempt, files=files, saved_at=story.at(step / 100))
+    content = bytearray(path.read_bytes())
+    for index in range(damaged):
+        content[-4 * values * index - 4 * 1_234] ^= 1
+    path.write_bytes(content)
+
+    scan(story, path.parent, 200, attempt=attempt if is_watched else None, saved_at=story.at(3))
+
+    assert story.resume()["checkpoint"]["step"] == 100
 
 
 @pytest.mark.parametrize("with_digests", [True, False])

@@ -80,6 +80,38 @@ def test_a_guard_on_a_slow_clock_does_not_taint_what_its_attempt_loaded(story):
     assert (story.resume_id(), story.tainted()) == (loaded, {spoiled})
 
 
+@pytest.mark.parametrize("restarts", [False, True])
+@pytest.mark.parametrize("incident_first", [False, True])
+def test_a_save_dated_before_its_ancestor_does_not_escape_a_window(story, restarts, incident_first):
+    story.origin = timezone.now() - timedelta(hours=5)
+    attempt = story.start(0)
+    clean = story.save(100, 1, attempt)
+    if incident_first:
+        story.incident("sdc", 4.9, run=None, nodes=["n1"], suspect_since=2)
+    if restarts:
+        attempt = story.start(-20, resumed_from=clean)
+    behind = {story.save(200, -19, attempt), story.save(300, -18, attempt)}
+    if restarts:
+        story.end(attempt, -17)
+    if not incident_first:
+        story.incident("sdc", 4.9, run=None, nodes=["n1"], suspect_since=2)
+
+    assert (story.resume_id(), story.tainted()) == (clean, behind)
+
+
+@pytest.mark.parametrize("ended", [False, True])
+@pytest.mark.parametrize(("idle_days", "is_tainted"), [(5, True), (50, False)])
+def test_sdc_on_an_idle_node_falls_only_on_a_recent_user(story, ended, idle_days, is_tainted):
+    attempt = story.start(0)
+    saved = story.save(100, 1, attempt)
+    if ended:
+        story.end(attempt, 2, reason="completed")
+
+    story.incident("sdc", 24 * idle_days, run=None, nodes=["n1"])
+
+    assert story.tainted() == ({saved} if is_tainted else set())
+
+
 def test_an_attempt_on_a_fast_clock_does_not_pin_the_resume_point(story):
     story.origin = timezone.now()
     fast = story.start(2 / 60)

@@ -37,7 +37,7 @@ def second_look():
 
 
 def let_days_pass(story, days):
-    jobs.enqueue("date_surplus")
+    jobs.enqueue("plan_retention")
     story.run_jobs()
     Checkpoint.objects.update(uncounted_since=F("uncounted_since") - timedelta(days=days))
 

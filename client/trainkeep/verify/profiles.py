@@ -143,3 +143,12 @@ def changed_tensors(profile: Profile, earlier: Profile) -> tuple[int, int]:
             total += 1
             changed += not part or key not in part.tensors or part.tensors[key][1][1:5] != row[1:5]
     return changed, total
+
+
+def have_same_magnitudes(profile: Profile, earlier: Profile) -> bool:
+    """Whether every tensor kept its magnitude, which a few bad values rarely move."""
+    return all(
+        part and key in part.tensors and part.tensors[key][1][3] == row[3]
+        for part, before in paired_parts(profile, earlier)
+        for key, (_, row) in before.tensors.items()
+    )
