@@ -81,6 +81,9 @@ def _check_retention(world, registry, received, where):
             next((each for each in on_disk if not is_bad(each, faults)), None)
             for faults in (alarms, [each for each in alarms if not each.imagined])
         ]
+        if not originals <= known:
+            # Such a copy shows that training went on, so these may be old checkpoints by now.
+            needed = [each for each in needed if each is world.resume_point(run)]
         needed += [
             each.saves[-1] for each in completed if each.reason == "completed" and each.saves
         ]
