@@ -133,6 +133,8 @@ def decide(
     if len(counted) < MIN_KEPT:
         keep |= dict.fromkeys(stored, f"fewer than {MIN_KEPT} safe checkpoints")
     else:
+        # It may be the work of a rollback that has not been reported yet, though its step is lower.
+        keep[max(counted, key=lambda save: save.saved_at).id] = "the one that was saved last"
         keep |= _spaced(counted, ages, limits)
     keep |= dict.fromkeys(unchecked, "not yet verified")
     keep |= until_released

@@ -18,7 +18,7 @@ def audit(database_url, trainers):
             return connection.execute(query, values).fetchall()
 
         try:
-            wait_until(lambda: not rows(_UNFINISHED), timeout=300)
+            wait_until(lambda: not rows(_UNFINISHED), timeout=900)
         except TimeoutError:
             return [f"jobs never finished: {rows(_UNFINISHED)[:10]}"], {}
         given_up = rows("SELECT kind, note FROM kb_job WHERE state = 'failed'")

@@ -29,6 +29,10 @@ def test_the_rules_agree_with_the_truth_in_every_order():
         check_history(seed, pure, looks=None if seed % 20 == 0 else 1)
 
 
+def test_the_newest_save_of_an_unreported_rollback_is_kept():
+    check_history(42_420, pure, looks=None)
+
+
 @pytest.mark.parametrize("seed", range(API_HISTORIES))
 def test_the_api_agrees_with_the_truth_in_every_order(api, root, seed):
     @contextlib.contextmanager

@@ -65,6 +65,15 @@ def _check_retention(world, registry, received, where):
         and each.subject.since != each.subject.seen_in.start
         and each.subject not in checked
     }
+    # Nor until the attempt whose start opens the window has been reported.
+    alarms -= {
+        each.subject
+        for each in told
+        if not each.fields["suspect_since"]
+        and each.subject.node
+        and each.subject.seen_in.id not in known
+        and each.subject not in checked
+    }
     completed = [each.subject for each in received if each.kind == "end"]
     # Even a week of waiting must cost nothing. But a copy of an unreported checkpoint cannot be
     # told from new training, and there the week's grace is what gives the report time to arrive.
