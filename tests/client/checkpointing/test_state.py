@@ -243,7 +243,7 @@ def test_ranks_that_split_a_model_by_hand_are_not_saved_as_rank_0_alone(tmp_path
 
     split = launch(save_own_weights, tmp_path / "split", 1, ranks=2).wait(1)
 
-    assert "Rank 1 holds other weights" in split.output
+    assert "Rank 1 has different weights from rank 0" in split.output
 
 
 def test_without_a_server_a_differential_checkpoint_still_comes_with_its_bases(tmp_path):
