@@ -1,15 +1,32 @@
-"""Django's SQLite backend, with the writers of one process served in order of arrival.
+"""Django's SQLite backend, with writers served in turn.
 
-SQLite alone makes a waiting writer sleep ever longer while others overtake it, so with several
-clients a few requests take a hundred times as long as the rest.
+SQLite alone makes a waiting writer sleep ever longer while others overtake it, so a request can
+wait for seconds behind a worker that has a backlog. Here the threads of a process queue on a lock,
+and the first of them holds a lock on a file while it waits for the database. The process that is
+writing needs that file lock for its next transaction, so it cannot overtake.
 """
 
+import fcntl
+import os
 import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 from django.db import OperationalError
 from django.db.backends.sqlite3 import base
 
 _lines: dict[str, threading.Lock] = {}
+
+
+@contextmanager
+def _as_next_writer(database: str) -> Iterator[None]:
+    # Read-only, so that the file still serves if a command run by root created it.
+    descriptor = os.open(f"{database}-next-writer", os.O_RDONLY | os.O_CREAT, 0o644)
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX)
+        yield
+    finally:
+        os.close(descriptor)
 
 
 class DatabaseWrapper(base.DatabaseWrapper):
@@ -21,7 +38,8 @@ class DatabaseWrapper(base.DatabaseWrapper):
             raise OperationalError("database is locked")
         self._line = line
         try:
-            super()._start_transaction_under_autocommit()  # type: ignore[misc]
+            with _as_next_writer(self.settings_dict["NAME"]):
+                super()._start_transaction_under_autocommit()  # type: ignore[misc]
         except BaseException:
             self._leave_line()
             raise
