@@ -108,13 +108,14 @@ def _sound_copies_of_twins(checkpoint: Checkpoint) -> list[Copy]:
     is_suspect = checkpoint.tainted or checkpoint.drill == DrillState.FAILED
     if is_suspect or checkpoint.bad_contents or not checkpoint.contents:
         return []
-    same_bytes = Checkpoint.objects.filter(contents=checkpoint.contents).exclude(id=checkpoint.id)
-    twins = [
-        each
-        for each in same_bytes.defer("findings", "metadata")[:_MAX_TWINS]
-        if each.safe and (each.run_id, each.step) == (checkpoint.run_id, checkpoint.step)
-    ]
-    return [copy for each in twins for copy in each.copies.filter(status=Status.VERIFIED)]
+    twins = Checkpoint.objects.filter(
+        Checkpoint.SAFE, run=checkpoint.run_id, step=checkpoint.step, contents=checkpoint.contents
+    ).exclude(id=checkpoint.id)
+    # The status is tested here because SQLite would otherwise search all copies by their status.
+    copies = Copy.objects.filter(
+        checkpoint__in=list(twins.values_list("id", flat=True)[:_MAX_TWINS])
+    )
+    return [copy for copy in copies.defer("versions", "findings") if copy.status == Status.VERIFIED]
 
 
 def _describe(finding: dict[str, str]) -> str:

@@ -8,6 +8,7 @@ from safetensors.numpy import save_file
 
 from registry.checkpoints import compaction
 from registry.models.checkpoint import Manifest
+from registry.resume import usability
 from tests.registry.story import describe, flip_bit, write_weights
 
 
@@ -188,6 +189,20 @@ def test_a_start_is_sent_to_the_copy_that_is_still_there(story, gone, how, resta
     story.run_jobs()
     story.run_jobs(delayed=True)
     assert story.resume()["checkpoint"]["uri"] == str(left)
+
+
+def test_a_moved_checkpoint_is_found_among_other_runs_with_the_same_bytes(story, monkeypatch):
+    monkeypatch.setattr(usability, "_MAX_TWINS", 2)
+    checkpoint = story.save(100, 1, story.start(0))
+    story.start(2, resumed_from=checkpoint)
+    for run in ("sweep-1", "sweep-2"):
+        scan(story, copy_of(story, checkpoint, run), 100, run)
+    moved = copy_of(story, checkpoint)
+    scan(story, moved, 100)
+
+    shutil.rmtree(story.files[checkpoint].parent)
+
+    assert story.resume()["checkpoint"]["uri"] == str(moved)
 
 
 @pytest.mark.parametrize("claim", ["rotated", "overwritten"])
