@@ -16,7 +16,7 @@ import django
 from django.core.management import call_command
 
 RUN_COUNTS = (5, 500)
-RESTARTS = 2_000
+RESTARTS = (20, 100, 2_000)
 FILES, ROTATED = 20_000, 5
 ORIGIN = datetime.now(UTC) - timedelta(days=2)
 
@@ -82,16 +82,20 @@ def exposed_saves(api, root, runs):
 
 
 def crash_loop(api):
-    def restart(number):
-        api.send("get", "runs/loop/resume/")
-        body = {"nodes": ["looping"], "started_at": at(60 * number)}
-        attempt = api.send("post", "runs/loop/attempts/", body)["id"]
+    def restart(run, number):
+        api.send("get", f"runs/{run}/resume/")
+        body = {"nodes": [run], "started_at": at(60 * number)}
+        attempt = api.send("post", f"runs/{run}/attempts/", body)["id"]
         end = {"reason": "failed", "ended_at": at(60 * number + 30)}
-        api.send("patch", f"runs/loop/attempts/{attempt}/", end)
+        api.send("patch", f"runs/{run}/attempts/{attempt}/", end)
 
-    costs = [cost_of(restart, number) for number in range(RESTARTS)]
-    for count in (20, 100, RESTARTS):
-        report(f"a restart after {count:,} attempts that never trained", costs[count - 15 : count])
+    for count in RESTARTS:
+        for number in range(count):
+            restart(f"loop{count}", number)
+    # The runs take turns, so that a busy moment slows them all.
+    turns = [[cost_of(restart, f"loop{n}", n + more) for n in RESTARTS] for more in range(15)]
+    for count, costs in zip(RESTARTS, zip(*turns, strict=True), strict=True):
+        report(f"a restart after {count:,} attempts that never trained", costs)
 
 
 def rotated_records(api, root, database):

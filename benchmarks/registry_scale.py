@@ -36,10 +36,11 @@ def fill(database, size, postgres):
         f"(SELECT 1 UNION ALL SELECT n + 1 FROM counter WHERE n < {size - 1}) "
         f"SELECT n, {new_id} AS key FROM counter"
     )
+    unique = f"substr({new_id} || '', 1, 32)"
     for table, varied in {
-        "checkpoint": {"id": "key", "step": "step - n", "saved_at": earlier},
+        "checkpoint": {"id": "key", "step": "step - n", "saved_at": earlier, "contents": unique},
         "manifest": {"checkpoint_id": "key", "profile": "NULL"},
-        "copy": {"id": "key", "checkpoint_id": "key", "place": f"substr({new_id} || '', 1, 32)"},
+        "copy": {"id": "key", "checkpoint_id": "key", "place": unique},
     }.items():
         table = f"registry_{table}"
         names = [each[0] for each in database.execute(f"SELECT * FROM {table} LIMIT 0").description]
@@ -63,7 +64,8 @@ def prepare(stack, size, postgres):
     started = {"nodes": [f"n[1-{NODES}]"], "started_at": "2020-01-01T00:00:00Z"}
     server.attempt = server.post("runs/llm/attempts/", started).json()["id"]
     path = write_weights(server.storage_root / "model.safetensors", seed=0)
-    server.post("checkpoints/", {"run": "llm", "step": 2_000_000, "uri": str(path)})
+    saved = {"run": "llm", "attempt": server.attempt, "step": 2_000_000, "uri": str(path)}
+    server.post("checkpoints/", saved)
     wait_until(lambda: server.get("runs/llm/resume/").json()["checkpoint"])
     server.stop()
 
@@ -98,6 +100,14 @@ def stampede(server):
     print(f"{NODES} nodes at once: {len(distinct)} distinct answer, no error, {seconds:.1f} s")
 
 
+def late_reports(server):
+    """An attempt that is reported after later facts makes the server order its whole run again."""
+    connection = Connection(server.port, server.token)
+    bodies = [{"nodes": ["n1"], "started_at": f"2019-01-0{day}T00:00:00Z"} for day in range(1, 6)]
+    times = [connection.timed("POST", "/api/v1/runs/llm/attempts/", body) for body in bodies]
+    print(f"a late report among {SIZES[0]:,}: {statistics.median(times) * 1000:.0f} ms")
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--postgres", action="store_true")
@@ -117,6 +127,7 @@ def main():
         compare(servers, "resume", lambda _: ("GET", "/api/v1/runs/llm/resume/"))
         stampede(servers[-1])
         compare(servers, "register", registration)
+        late_reports(servers[0])
 
 
 if __name__ == "__main__":

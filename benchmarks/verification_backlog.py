@@ -32,8 +32,12 @@ def drain(directory, weights, workers):
         server.spawn("web", f"--port={server.port}")
         wait_until(lambda: answers(f"{server.url}/healthz"))
         for index in range(CHECKPOINTS):
-            path = server.storage_root / f"{index}.safetensors"
-            os.link(weights, path)
+            # Links save disk space, and a small file of its own makes each a different checkpoint.
+            path = server.storage_root / str(index)
+            path.mkdir()
+            os.link(weights, path / "model.safetensors")
+            head = numpy.random.default_rng(index).standard_normal(64, "float32")
+            save_file({"head.weight": head}, path / "head.safetensors")
             server.post("checkpoints/", {"run": "llm", "step": 1, "uri": str(path)})
         for index in range(workers):
             server.spawn("worker", "--name", f"worker-{index}")
