@@ -122,12 +122,14 @@ def _unproven(checkpoints: _Checkpoints) -> set[uuid.UUID]:
 
 
 def _lineage(run: Run, checkpoints: _Checkpoints) -> list[uuid.UUID]:
-    with_files = {each.attempt_id for each in checkpoints.values()}
+    by_attempt = defaultdict(list)
+    for each in checkpoints.values():
+        by_attempt[each.attempt_id].append(each)
     return [
-        key
+        each.id
         for segment in lineage.of_run(run)
-        if segment.attempt.id in with_files
-        for key in segment.checkpoints().filter(status__in=STORED).values_list("id", flat=True)
+        for each in sorted(by_attempt[segment.attempt.id], key=segment.rank, reverse=True)
+        if segment.holds(each)
     ]
 
 

@@ -3,7 +3,9 @@ from datetime import timedelta
 
 import numpy
 import pytest
+from django.db import connection
 from django.db.models import F
+from django.test.utils import CaptureQueriesContext
 
 from kb.models.run import Run
 from registry.checkpoints import pins
@@ -267,3 +269,15 @@ def test_files_that_another_checkpoint_needs_are_not_deleted(story, saved, way):
     assert story.checkpoint(saved[4])["status"] == ("verified" if run == "llm" else "deleted")
     assert story.reverify(other)["status"] == "verified"
     assert not story.files[saved[3]].exists()
+
+
+def test_planning_makes_the_same_queries_however_many_attempts_there_are(story):
+    parent, counts = None, []
+    for hour in range(8):
+        attempt = story.start(hour, resumed_from=parent)
+        parent = story.save(100 * hour, hour + 0.5, attempt)
+        with CaptureQueriesContext(connection) as queries:
+            story.get("runs/llm/retention/")
+        counts.append(len(queries))
+
+    assert counts[-1] == counts[3]
