@@ -6,7 +6,7 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from trainkeep.formats import torch_save, zips
+from trainkeep.formats import megatron, torch_save, zips
 from trainkeep.formats.dtypes import item_size
 from trainkeep.formats.layout import FileLayout, Malformed, as_count, as_shape
 from trainkeep.formats.safetensors import read_safetensors
@@ -145,11 +145,17 @@ def _read_extent(layout: FileLayout, file: Reader, source: Source, extent: Exten
     start, end = extent.offset, extent.offset + extent.length
     if source.read(start, 4) != zips.MAGIC:
         raise Malformed("bad_header", "The entry does not begin where the metadata says.")
+    if extent.name == megatron.COMMON_STATE:
+        common = FileLayout("", [], layout.checksums, layout.problems)
+        torch_save.read_zip(common, file, (source, start, end))
+        megatron.add_common_state(layout, common)
+        return
     inner = FileLayout("", [], layout.checksums, layout.problems, layout.values, layout.keys)
     torch_save.read_zip(inner, file, (source, start, end), extent.name)
     if extent.dtype and [tensor.name for tensor in inner.tensors] == [extent.name]:
         tensor = inner.tensors.pop()
         if math.prod(tensor.shape) != math.prod(extent.shape):
             raise Malformed("bad_header", "The shard's shape is not the one in the metadata.")
-        inner.tensors.append(tensor._replace(shard=extent.shard))
+        if not megatron.is_padding(extent.name, extent.corner, extent.shape):
+            inner.tensors.append(tensor._replace(shard=extent.shard))
     layout.tensors.extend(inner.tensors)

@@ -7,7 +7,7 @@ import re
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from trainkeep.formats import torch_save, zips
+from trainkeep.formats import megatron, torch_save, zips
 from trainkeep.formats.json_files import read_json
 from trainkeep.formats.layout import FileLayout
 from trainkeep.formats.safetensors import read_safetensors
@@ -66,7 +66,15 @@ def _is_torch_zip(head: Head) -> bool:
 
 
 def _is_torch_legacy(head: Head) -> bool:
-    return head.is_pickle and torch_save.LEGACY_MAGIC in head.data[:32]
+    if head.is_pickle:
+        return torch_save.LEGACY_MAGIC in head.data[:32]
+    return head.data.startswith(torch_save.LEGACY_MAGIC_IN_PROTOCOL_1)
+
+
+def _is_needed_json(head: Head) -> bool:
+    if head.name == megatron.COMMIT_FILE:
+        return b'"sharded_backend"' in head.data
+    return bool(_NEEDED_JSON.fullmatch(head.name))
 
 
 def _is_safetensors(head: Head) -> bool:
@@ -84,5 +92,5 @@ FILE_FORMATS = (
         _is_safetensors,
         lambda layout, file: read_safetensors(layout, file, 0, file.size),
     ),
-    FileFormat("json", lambda head: bool(_NEEDED_JSON.fullmatch(head.name)), read_json),
+    FileFormat("json", _is_needed_json, read_json),
 )

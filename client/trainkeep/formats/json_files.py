@@ -22,6 +22,6 @@ def read_json(layout: FileLayout, file: Reader) -> None:
         return
     if is_index and "weight_map" in content:
         layout.index = {tensor: shard + "" for tensor, shard in content["weight_map"].items()}
-    for key in ("global_step", "model_type", "peft_type"):
+    for key in ("global_step", "model_type", "peft_type", "sharded_backend"):
         if isinstance(content.get(key), (int, str)):
             layout.values[key] = content[key]

@@ -23,7 +23,15 @@ _NEVER_NAMED = re.compile(
     r"|numpy\.(load|save|savetxt|memmap|testing\..*|f2py\..*|distutils\..*|.*DataSource)"
 )
 _DETOUR = re.compile(r"(^|\.)(os|subprocess|builtins|sys|__\w+__)\.")  # Through a module's imports.
-_PLAIN_RECORDS = re.compile(r"os\.(stat_result|terminal_size)|posix\.(uname|times)_result")
+# Records and enums of the standard library, which are harmless whatever else their modules hold.
+_PLAIN_RECORDS = re.compile(
+    r"os\.(stat_result|terminal_size)|posix\.(uname|times)_result|statistics\.NormalDist"
+    r"|(signal\.(Signals|Handlers|Sigmasks)|http\.HTTP(Status|Method)|re\.RegexFlag"
+    r"|socket\.(AddressFamily|AddressInfo|MsgFlag|SocketKind)|calendar\.(Day|Month)"
+    r"|ssl\.(AlertDescription|Options|Purpose|SSLErrorNumber|TLSVersion|VerifyFlags|VerifyMode)"
+    r"|inspect\.BufferFlags|plistlib\.PlistFormat|pstats\.SortKey|py_compile\.PycInvalidationMode"
+    r")(\.[A-Z]\w*)?"
+)
 _STANDARD_DATA = re.compile(
     r"builtins\.(set|frozenset|list|tuple|dict|int|long|float|complex|bool|str|unicode|bytes"
     r"|bytearray|object|slice|x?range|iter|reversed|enumerate|\w*(Error|Exception|Warning))"

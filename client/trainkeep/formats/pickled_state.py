@@ -23,6 +23,7 @@ _PACKED = ("quint4x2", "quint2x4")
 _WANTED = re.compile(
     r"step|iter|epoch|updates|accum|world_size|parallel_size|num_processes|stage|^(fp16|lr)$"
     r"|_version$|loss_scale|^_growth_tracker$|^use_distributed_optimizer$|^no_save_optim$"
+    r"|^amsgrad$"
 )
 
 

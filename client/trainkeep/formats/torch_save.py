@@ -17,6 +17,7 @@ from trainkeep.storage import Reader
 
 _LEGACY_NUMBER = 0x1950A86A20F9469CFC6C
 LEGACY_MAGIC = _LEGACY_NUMBER.to_bytes(10, "little")
+LEGACY_MAGIC_IN_PROTOCOL_1 = f"L{_LEGACY_NUMBER}L\n.".encode()
 
 _Places = dict[str, tuple[Source, int, int]]  # By key: the source, the offset and the length.
 

@@ -1,11 +1,13 @@
 """Judge a checkpoint against its last good ancestor."""
 
 import math
+import re
 from collections import Counter
 from collections.abc import Iterator
 
 from trainkeep.formats.dtypes import is_float, item_size
 from trainkeep.verify.numbers import BLOCK
+from trainkeep.verify.optimizers import judge_restarts, judge_stale_moments, may_have_decayed
 from trainkeep.verify.profiles import Part, Profile, Summary, check_version, paired_parts
 from trainkeep.verify.report import Finding, error, note, warning
 from trainkeep.verify.roles import Role, role_of
@@ -18,6 +20,8 @@ _PAGE = 4096
 _SKIPPABLE_STEPS = 32  # As many as a loss scaler may drop in a row.
 _SQUARES_OUTLAST = 500  # Steps before a running square can have decayed to zero.
 _MOMENTUM_OUTLASTS = 100
+_LARGEST_COUNT = 10**15
+_VANISHING = 1e-30
 _WIDE_RANGE = ("float32", "bfloat16", "float64")
 _LAYOUT_CODES = ("tensor_vanished", "file_vanished", "shape_changed")
 
@@ -43,6 +47,7 @@ class _Comparison:
         self._first_weight: tuple[str, str] | None = None
         self._changed_files: set[str] = set()
         self._files_with_moments: dict[str, str] = {}
+        self._files_with_weights: set[str] = set()
 
     def findings(self) -> Iterator[Finding]:
         for part, before in paired_parts(self._profile, self._baseline):
@@ -52,6 +57,7 @@ class _Comparison:
             else:
                 yield from self._compare_part(part, before)
         yield from self._progress()
+        yield from judge_restarts(self._profile, self._baseline)
 
     def _compare_part(self, part: Part, before: Part) -> Iterator[Finding]:
         names = {row[0] for _, row in part.tensors.values()}
@@ -71,6 +77,7 @@ class _Comparison:
                 self._changed_files.add(path)
             if role in _TRAINED and is_float(new.dtype) and math.prod(new.shape):
                 self._weights[is_changed] += 1
+                self._files_with_weights.add(path)
                 self._first_weight = self._first_weight or (path, new.name)
             elif role is Role.SQUARES and new.magnitude:
                 self._files_with_moments.setdefault(path, new.name)
@@ -83,6 +90,7 @@ class _Comparison:
                 )
             elif is_changed or new.holes != old.holes:
                 yield from _leap(path, new, old, role)
+                yield from self._collapse(path, new, old, role)
                 yield from self._holes(path, new, old, role)
         if vanished:
             name, path = next(iter(vanished.items()))
@@ -93,6 +101,12 @@ class _Comparison:
             others = _and_others([tensor.name for _, tensor, _ in reshaped])
             message = f"The shape of this tensor{others} changed: {old.shape} became {new.shape}."
             yield error("shape_changed", path, message, new.name)
+
+    def _collapse(self, path: str, new: Summary, old: Summary, role: Role) -> Iterator[Finding]:
+        has_collapsed = 0 < new.magnitude < _VANISHING and old.magnitude > 1e-6
+        if has_collapsed and role is Role.WEIGHT and not may_have_decayed(new, self._profile):
+            message = f"Its largest value fell from {old.magnitude:.3g} to {new.magnitude:.3g}."
+            yield error("value_leap", path, message, new.name)
 
     def _holes(self, path: str, new: Summary, old: Summary, role: Role) -> Iterator[Finding]:
         is_plain_data = is_float(new.dtype) or role is Role.WEIGHT
@@ -165,12 +179,24 @@ class _Comparison:
                 report = warning if steps is None and (claimed or 0) > least else note
                 yield report("weights_unchanged", path, message + ".", name)
         elif has_trained and self.same_layout:
-            for path in sorted(self._files_with_moments.keys() - self._changed_files):
+            unchanged = self._files_with_moments.keys() - self._changed_files
+            for path in sorted(unchanged - self._resting_models()):
                 message = (
                     "Other files changed, but this file's tensors are still those of the baseline."
                 )
                 yield error("stale_file", path, message, self._files_with_moments[path])
+            if updates and updates > 1 and not unchanged:
+                yield from judge_stale_moments(self._profile, self._baseline, updates)
             yield from self._counters_parted()
+
+    def _resting_models(self) -> set[str]:
+        """Files that hold a model and its optimizer, while another such model has trained.
+
+        The files of one model's ranks differ only in their numbers, and must all change.
+        """
+        models = self._files_with_weights & self._files_with_moments.keys()
+        trained = {re.sub(r"\d+", "", path) for path in models & self._changed_files}
+        return {path for path in models if trained and re.sub(r"\d+", "", path) not in trained}
 
     def _counters_parted(self) -> Iterator[Finding]:
         """Detect a counter that kept pace with the step until the baseline, then stopped."""
@@ -215,7 +241,9 @@ def _leap(path: str, new: Summary, old: Summary, role: Role) -> Iterator[Finding
     A value that starts near zero can grow by any ratio.
     """
     is_matrix = len(new.shape) > 1
-    if role is Role.WEIGHT or (role is Role.UNNAMED and math.prod(new.shape) >= 16):
+    if role is Role.UNNAMED and not is_matrix and new.dtype in ("float32", "float64"):
+        ratio, floor = 100, _LARGEST_COUNT  # It may be a counter, such as tokens for each expert.
+    elif role is Role.WEIGHT or (role is Role.UNNAMED and math.prod(new.shape) >= 16):
         ratio = 50 if is_matrix else 100
         floor = 5 if is_matrix and old.magnitude > 0.01 else 100
     elif role in _MOMENTS and old.magnitude and math.prod(new.shape) > 1:

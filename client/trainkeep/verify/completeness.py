@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice, pairwise, product
 
+from trainkeep.formats import megatron
 from trainkeep.formats.dcp import METADATA_NAME
 from trainkeep.formats.detect import holds_data
 from trainkeep.verify.file_result import FileResult
@@ -32,6 +33,7 @@ class Directory:
     path: str
     scans: dict[str, FileResult]  # Paths here are relative to the directory, at any depth.
     present: set[str]  # These include files that are there but were not registered.
+    name: str = ""
 
     def place(self, name: str) -> str:
         return posixpath.join(self.path, name)
@@ -56,14 +58,16 @@ class Directory:
         return any(holds_data(name) and not _NOT_WEIGHTS.match(name) for name in self.present)
 
 
-def directories(scans: Sequence[FileResult], present: set[str]) -> list[Directory]:
+def directories(scans: Sequence[FileResult], present: set[str], top: str = "") -> list[Directory]:
+    """`top` is the name of the directory in which the paths begin."""
     found: dict[str, Directory] = {}
     by_path = {scan.path: scan for scan in scans}
     for path in present:
         parts = path.split("/")
         for depth in range(len(parts)):
             parent, name = "/".join(parts[:depth]), "/".join(parts[depth:])
-            directory = found.setdefault(parent, Directory(parent, {}, set()))
+            own_name = parts[depth - 1] if depth else top
+            directory = found.setdefault(parent, Directory(parent, {}, set(), own_name))
             directory.present.add(name)
             if path in by_path:
                 directory.scans[name] = by_path[path]
@@ -71,7 +75,11 @@ def directories(scans: Sequence[FileResult], present: set[str]) -> list[Director
 
 
 def judge_completeness(directory: Directory) -> Iterator[Finding]:
-    for check in (_indexes, _shard_series, _dcp, _hugging_face, _deepspeed, _megatron, _ranks):
+    checks = (
+        _indexes, _shard_series, _dcp, _hugging_face, _deepspeed, _megatron_commit, _megatron_ranks,
+        _ranks,
+    )  # fmt: skip
+    for check in checks:
         yield from check(directory)
 
 
@@ -179,7 +187,9 @@ def _hugging_face(directory: Directory) -> Iterator[Finding]:
         names = iter(["scheduler.pt"])
         message = "Trainer restores optimizer.pt only together with it."
         yield from directory.require(names, "missing_scheduler", message)
-    if is_trainer:
+    # `save_model` also writes training_args.bin and no state, but not under this name.
+    is_cut_off = "training_args.bin" in scans and re.fullmatch(r"checkpoint-\d+", directory.name)
+    if is_trainer or is_cut_off:
         names = iter(["trainer_state.json"])
         yield from directory.require(names, "missing_file", "Trainer cannot resume without it.")
 
@@ -226,7 +236,16 @@ def _experts(directory: Directory) -> Iterator[Finding]:
     yield from directory.require(names, "missing_shard", "Experts numbered after it are here.")
 
 
-def _megatron(directory: Directory) -> Iterator[Finding]:
+def _megatron_commit(directory: Directory) -> Iterator[Finding]:
+    own = {name: scan.facts.settings for name, scan in directory.scans.items() if "/" not in name}
+    has_common_state = any("megatron" in settings for settings in own.values())
+    has_common_file = "tensor_parallel" in own.get("common.pt", ()) and ".metadata" in own
+    if has_common_state or has_common_file:
+        message = "Megatron writes it last, and cannot load the checkpoint without it."
+        yield from directory.require(iter([megatron.COMMIT_FILE]), "missing_metadata", message)
+
+
+def _megatron_ranks(directory: Directory) -> Iterator[Finding]:
     ranks = directory.matching(_MEGATRON_RANK)
     if not ranks:
         return

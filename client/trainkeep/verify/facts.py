@@ -19,12 +19,15 @@ _STEP_HOLDERS = (
 )  # fmt: skip
 _SETTINGS = {
     "accumulation": r"(.*\.)?\w*accum\w*",
+    "amsgrad": r"(.*\.)?param_groups\..*\.amsgrad",  # Which only Adam and its kin have.
     "data_parallel": r"dp_world_size",
     "deepspeed": r"ds_version",
     "has_distributed_optimizer": r"args\.use_distributed_optimizer",
     "lightning": r"pytorch-lightning_version",
+    "megatron": r"sharded_backend",
     "model_parallel": r"mp_world_size",
     "model_type": r"model_type",
+    "peft_type": r"peft_type",
     "pipeline_parallel": r"args\.pipeline_model_parallel_size",
     "processes": r"distributed_state\.num_processes",
     "tensor_parallel": r"args\.tensor_model_parallel_size",

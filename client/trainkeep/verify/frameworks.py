@@ -27,6 +27,8 @@ _LACKS = {
 
 
 def format_of(scans: Sequence[FileResult]) -> str:
+    if any("megatron" in scan.facts.settings for scan in scans):
+        return "megatron"
     for name, pattern in _LAYOUTS:
         if any(re.fullmatch(pattern, scan.name) for scan in scans):
             return name

@@ -55,6 +55,7 @@ def make_profile(scans: Sequence[FileResult], registered_step: int | None) -> di
         "registered_step": registered_step,
         "counters": asdict(counters_of(scans)),
         "has_optimizer": any("optimizer" in scan.facts.parts for scan in scans),
+        "optimizers": _optimizer_steps(scans),
         "parallelism": settings,
         "files": {
             scan.path: {
@@ -65,6 +66,16 @@ def make_profile(scans: Sequence[FileResult], registered_step: int | None) -> di
             for scan in scans
         },
     }
+
+
+def _optimizer_steps(scans: Sequence[FileResult]) -> dict[str, int]:
+    """Each optimizer's count of updates, under a name that is the same in the next checkpoint."""
+    counts: dict[str, int] = {}
+    for scan in scans:
+        for optimizer, count in scan.facts.optimizer_steps.items():
+            name = optimizer or _SHARD_NUMBER.sub("", scan.name)
+            counts[name] = max(count, counts.get(name, 0))
+    return counts
 
 
 def check_version(profile: Profile) -> None:

@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from trainkeep.formats.dtypes import is_float
 from trainkeep.verify.file_result import NO_DATA, FileResult, TensorStats
@@ -15,22 +15,42 @@ _OUTLIER_RATIO = 1e15
 _MASK_SHARE = 0.1
 _TYPE_MAXIMA = (3.4028235e38, 3.3895314e38, 1.7976931348623157e308)
 _ONE_RANKS_PART = re.compile(r"rank|shard|\.distcp$|_model_states\.pt$")
+_WHOLE_MODEL = re.compile(r"(adapter_|pytorch_)?model\.(safetensors|bin)")
 _FEWEST_BLANK_WEIGHTS = 3
+_QUANTISATION_STATE = ".quant_state.bitsandbytes__"
+_ADAPTERS_THAT_START_AT_ZERO = {"BEFT", "MISS", "OFT", "TRAINABLE_TOKENS", "WAVEFT"}
 # Under most names a lone -inf may be a fill or a running maximum. These are learnt.
 _LEARNT_FACTOR = re.compile(r"(logit_|layer_)?scale|temperature|t_prime")
 
 
-def judge_values(scan: FileResult) -> Iterator[Finding]:
+def judge_values(scans: Sequence[FileResult]) -> Iterator[Finding]:
+    # bitsandbytes may store two 4-bit numbers to a byte under a float type, as FSDP needs.
+    packed = {
+        tensor.name.partition(_QUANTISATION_STATE)[0]
+        for scan in scans
+        for tensor in scan.tensors
+        if _QUANTISATION_STATE in tensor.name
+    }
+    methods = {scan.facts.settings.get("peft_type") for scan in scans}
+    for scan in scans:
+        yield from _tensors(scan, packed)
+        yield from _stand_ins(scan)
+        if not (scan.name.startswith("adapter_model") and methods & _ADAPTERS_THAT_START_AT_ZERO):
+            yield from _blank(scan)
+
+
+def _tensors(scan: FileResult, packed: set[str]) -> Iterator[Finding]:
     roles = Roles(scan)
     for tensor in scan.tensors:
         yield from _placeholder(scan, tensor)
+        if tensor.name in packed:
+            continue
         is_odd = tensor.nan or tensor.negative_inf or tensor.positive_inf
         could_be_variance = tensor.low < 0 and not tensor.name.endswith(("weight", "bias"))
         if is_float(tensor.dtype) and (
             is_odd or could_be_variance or tensor.magnitude >= EXTREME or "_sq" in tensor.name
         ):
             yield from _numbers(scan.path, tensor, roles.of(tensor))
-    yield from _blank(scan)
 
 
 def _numbers(path: str, tensor: TensorStats, role: Role) -> Iterator[Finding]:
@@ -107,6 +127,18 @@ def _placeholder(scan: FileResult, tensor: TensorStats) -> Iterator[Finding]:
         return
     if role_of(tensor.name, len(tensor.shape)) in (Role.WEIGHT, Role.UNNAMED):
         yield error("placeholder_tensor", scan.path, problem, tensor.name)
+
+
+def _stand_ins(scan: FileResult) -> Iterator[Finding]:
+    """Detect a model's file that was written without gathering its weights from the ranks."""
+    if scan.format == "bytes" or scan.findings or not _WHOLE_MODEL.fullmatch(scan.name):
+        return
+    if not scan.tensors and scan.name.startswith("adapter_model"):
+        yield error("placeholder_tensor", scan.path, "The adapter's file holds no tensor.")
+    weights = [tensor for tensor in scan.tensors if tensor.name.endswith(".weight")]
+    if len(weights) >= _FEWEST_BLANK_WEIGHTS and all(list(t.shape) == [1] for t in weights):
+        message = f"Each of its {len(weights):,} weights has the shape [1]."
+        yield error("placeholder_tensor", scan.path, message, weights[0].name)
 
 
 def _blank(scan: FileResult) -> Iterator[Finding]:

@@ -8,6 +8,7 @@ from trainkeep.verify.completeness import directories, judge_completeness
 from trainkeep.verify.file_result import FileResult
 from trainkeep.verify.frameworks import format_of, judge_resume, note_unparsed
 from trainkeep.verify.inventory import Inventory
+from trainkeep.verify.optimizers import judge_empty_state
 from trainkeep.verify.profiles import Profile, make_profile
 from trainkeep.verify.report import CheckedFile, Finding, Report, Severity, error
 from trainkeep.verify.steps import counters_of, judge_steps
@@ -42,13 +43,14 @@ def judge(
         yield from inventory.findings({scan.path for scan in scans if scan.is_absent})
         for scan in read:
             yield from scan.findings
-            yield from judge_values(scan)
+        yield from judge_values(read)
         if read and all(scan.digest and not scan.size for scan in read):
             yield error("empty_file", read[0].path, "It is empty.")
         if not inventory.location.is_file:
-            for directory in directories(read, inventory.present):
+            for directory in directories(read, inventory.present, inventory.location.name):
                 yield from judge_completeness(directory)
         yield from judge_steps(read)
+        yield from judge_empty_state(read)
         if isinstance(baseline, Finding):
             yield baseline
         elif baseline is not None:

@@ -269,3 +269,33 @@ def test_files_numbered_by_rank(tmp_path, names, missing):
     for name in names:
         torch.save({"w": torch.ones(1)}, tmp_path / name)
     assert alarms_at(tmp_path) == [("missing_rank", name) for name in missing]
+
+
+def test_a_trainers_save_that_was_cut_off_after_its_weights(tmp_path):
+    _, cut_off = train(tiny_llama(), tmp_path)
+    for name in ("trainer_state.json", "optimizer.pt", "scheduler.pt", "rng_state.pth"):
+        (cut_off / name).unlink()
+    assert alarms_at(cut_off) == [("missing_file", "trainer_state.json")]
+    assert alarms_at(cut_off.rename(tmp_path / "final")) == []
+
+
+def test_an_adapter_may_be_zeros_only_if_its_method_starts_so(tmp_path):
+    from peft import LoraConfig, OFTConfig, get_peft_model
+
+    targets = ["q_proj", "k_proj", "v_proj"]
+    oft = get_peft_model(tiny_llama(), OFTConfig(oft_block_size=4, target_modules=targets))
+    oft.save_pretrained(tmp_path / "oft")
+    assert alarms_at(tmp_path / "oft") == []
+
+    get_peft_model(tiny_llama(), LoraConfig(target_modules=targets)).save_pretrained(tmp_path / "a")
+    path = tmp_path / "a" / "adapter_model.safetensors"
+    zeros = {name: torch.zeros_like(tensor) for name, tensor in load_file(path).items()}
+    for tensors in (zeros, {}):
+        save_file(tensors, path)
+        assert [code for code, _ in alarms_at(path.parent)] == ["placeholder_tensor"]
+
+
+def test_weights_that_zero_3_left_as_single_numbers(tmp_path):
+    stand_ins = {name: torch.ones(1) for name in tiny_llama().state_dict()}
+    torch.save(stand_ins, tmp_path / "pytorch_model.bin")
+    assert alarms_at(tmp_path) == [("placeholder_tensor", "model.embed_tokens.weight")]

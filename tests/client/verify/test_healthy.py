@@ -6,9 +6,12 @@ import dataclasses
 import datetime
 import enum
 import functools
+import http
 import pathlib
 import pickle
 import re
+import signal
+import socket
 import typing
 import zipfile
 
@@ -278,4 +281,33 @@ def test_lbfgs_keeps_its_step_size_as_a_tensor_and_then_as_a_number(check):
     for step in range(1, 5):
         optimizer.step(loss)
         state = {"model": model.state_dict(), "optimizer": optimizer.state_dict(), "step": step}
+        assert alarms(check(state)) == []
+
+
+@pytest.mark.parametrize("protocol", [2, 4])
+def test_enums_of_the_standard_library(tmp_path, protocol):
+    values = [signal.SIGTERM, signal.SIG_IGN, socket.AF_INET, http.HTTPStatus.OK, re.IGNORECASE]
+    torch.save({"w": torch.ones(2), "args": values}, tmp_path / "a.pt", pickle_protocol=protocol)
+    assert alarms_at(tmp_path) == []
+
+
+def test_a_legacy_file_in_pickle_protocol_1(tmp_path):
+    state, path = small_net().state_dict(), tmp_path / "model.pt"
+    torch.save(state, path, pickle_protocol=1, _use_new_zipfile_serialization=False)
+    assert alarms_at(path) == []
+    assert {tensor.name for tensor in iter_tensors(path)} == set(state)
+
+
+def test_4_bit_numbers_packed_under_a_float_type(check):
+    packed = torch.full((64,), 0xFF, dtype=torch.uint8).view(torch.bfloat16).reshape(-1, 1)
+    described = {"up.weight.quant_state.bitsandbytes__nf4": torch.ones(8, dtype=torch.uint8)}
+    assert alarms(check({"up.weight": packed})) == [("nan", "up.weight")]
+    assert alarms(check({"up.weight": packed, **described})) == []
+
+
+def test_a_float_counter_that_grows(check):
+    training = Training()
+    for counted in (0, 5e4, 5e9):
+        state = training.run(2).state()
+        state["model"]["tokens_per_expert"] = torch.rand(64).mul(counted).round()
         assert alarms(check(state)) == []
