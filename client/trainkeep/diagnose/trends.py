@@ -19,7 +19,8 @@ _LOSS = re.compile(
     rf"loss(?:[_/](?:total|train|all|step)| is)?{_IS}{_NUMBER}"
 )
 _STEP_TIME = re.compile(
-    r"(?:(?:step|iter|iteration|batch)[_ /-]?(?:time|ms|s\b)(?:_m?s)?|time per iteration|\bdt"
+    r"(?:(?:step|iter|iteration|batch)(?:[_ /-]?(?:time|ms)(?:_m?s)?|[_ /-]s\b)"
+    r"|time per iteration|\bdt"
     rf"|(?:sec|s|ms|time)[/_](?:per_)?(?:step|iter)){_IS}{_NUMBER}"
     rf"|{_NUMBER} ?(?:m?s|secs?|seconds)(?:/| per )(?:it|step|batch)"
 )
@@ -49,7 +50,11 @@ _ANY_TIME = re.compile(rf"(?:(?<!data)(?<!data[_ ])time|compute(?:_m?s)?|total){
 # Loading and evaluating have paces of their own.
 _NOT_TRAINING = re.compile(r"loading|download|map:|eval|valid|warm|saving|generat|train_runtime")
 
-_COUNTER = re.compile(r"(?i)(?:step|iteration)[ :=]{1,3}(\d+)")
+_COUNTER = re.compile(r"(?i)(?:step|iteration)[ :=]{1,3}(\d+)(?![\d%])")
+# A progress bar's times and an estimate of the time left look like time stamps.
+_TIME_LEFT = re.compile(
+    r"(?i)\[[\d:]+<[\d:]+|\b(?:eta|remaining|left)\W{1,3}(?:\d+ days?, )?[\d:]+"
+)
 _MINUTE = re.compile(r"(\d\d:\d\d):\d\d")
 _OTHER_WORK = re.compile(r"(?i)eval|valid|sav|checkpoint|upload|generat|sampl|loss")
 
@@ -128,7 +133,7 @@ def _unnamed_paces(steps: list[tuple[int, str]]) -> Series:
         return times
     marks: dict[int, tuple[int, float]] = {}
     for position, text in steps:
-        count, clock = _COUNT.search(text), _CLOCK.search(text[:60])
+        count, clock = _COUNT.search(text), _CLOCK.search(_TIME_LEFT.sub("", text)[:60])
         if count and clock:
             hours, minutes, seconds = (float(part.replace(",", ".")) for part in clock.groups())
             marks.setdefault(int(count[1]), (position, 3600 * hours + 60 * minutes + seconds))
@@ -145,7 +150,7 @@ def _standstill(lines: Sequence[Line]) -> Iterator[Finding]:
     step, first = None, 0
     minutes: set[str] = set()
     for position in range(max(0, len(lines) - 50), len(lines)):
-        text = lines[position].text[:300]
+        text = _TIME_LEFT.sub("", lines[position].text[:300])
         if (counter := _COUNTER.search(text)) and (minute := _MINUTE.search(text)):
             if counter[1] != step:
                 step, minutes, first = counter[1], set(), position

@@ -70,6 +70,36 @@ def test_signatures_too_many_for_the_prefilter_still_match(monkeypatch):
     assert found == [signatures[7]]
 
 
+@pytest.mark.parametrize(
+    "setting", ['"warmup_steps": 2,', "max_steps = 3", "Total optimization steps = 4", "iters: 2"]
+)
+def test_a_number_of_steps_is_no_step_time(setting):
+    steady = "".join(f"step {step} loss 2.0 step_time 90.0\n" for step in range(4))
+    assert diagnose(f"{setting}\n{steady}").cause == "none"
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "Iteration:  40%|####      | {step}/9000 [1:00:00<11:{minute}:00,  3.00s/it]",
+        "step 400 micro-batch {step} eta: 11:{minute}:00 tokens/s 41000",
+    ],
+)
+def test_the_time_left_is_no_time_stamp(line):
+    log = "\n".join(line.format(step=3600 + n, minute=50 - n) for n in range(6))
+    assert diagnose(log).cause == "none"
+
+
+# The codes whose immediate action in NVIDIA's catalogue is IGNORE, less 43, 92 and 137, which are
+# reported as a bug in the application or as a warning.
+@pytest.mark.parametrize(
+    "code", [14, 37, 38, 44, 63, 66, 67, 93, 106, 107, 108, 121, 141, 152, 153, 157, 160, 161]
+)
+def test_an_xid_that_nvidia_says_to_ignore_accuses_no_gpu(code):
+    found = diagnose(f"gpu7 kernel: NVRM: Xid (PCI:0000:3b:00): {code}, pid=1, name=python")
+    assert (found.cause, found.node, found.xids[0].code) == ("none", None, code)
+
+
 def test_reference_cases(shared):
     cases = [json.loads(line) for line in (shared / "logs/cases.jsonl").read_text().splitlines()]
     found = [(case, diagnose(case["log"])) for case in cases]
