@@ -8,16 +8,15 @@ from collections.abc import Iterator
 from trainkeep.formats.dtypes import is_float, item_size
 from trainkeep.verify.numbers import BLOCK
 from trainkeep.verify.optimizers import judge_restarts, judge_stale_moments, may_have_decayed
-from trainkeep.verify.profiles import Part, Profile, Summary, check_version, paired_parts
+from trainkeep.verify.profiles import Part, Profile, Summary, check_version, differs, paired_parts
 from trainkeep.verify.report import Finding, error, note, warning
 from trainkeep.verify.roles import Role, role_of
-from trainkeep.verify.steps import Counters
+from trainkeep.verify.steps import SCALER_WARM_UP, Counters
 
 _TRAINED = (Role.WEIGHT, Role.UNNAMED)
 _MOMENTS = (Role.MOMENTUM, Role.SQUARES)
 _SMALLEST_HOLE = 2 * BLOCK
 _PAGE = 4096
-_SKIPPABLE_STEPS = 32  # As many as a loss scaler may drop in a row.
 _SQUARES_OUTLAST = 500  # Steps before a running square can have decayed to zero.
 _MOMENTUM_OUTLASTS = 100
 _LARGEST_COUNT = 10**15
@@ -72,7 +71,7 @@ class _Comparison:
                     vanished[old.name] = old_path if old_path in part.paths else part.paths[0]
                 continue
             path, new = part.tensors[key][0], Summary(*part.tensors[key][1])
-            is_changed = new[1:5] != old[1:5]
+            is_changed = differs(new, old)
             if is_changed:
                 self._changed_files.add(path)
             if role in _TRAINED and is_float(new.dtype) and math.prod(new.shape):
@@ -165,7 +164,7 @@ class _Comparison:
         updates = _advance(now.optimizer, then.optimizer)
         # Under gradient accumulation several steps make one update.
         steps_per_update = max(1, round((then.step or 0) / (then.optimizer or 1)))
-        least = steps_per_update + (_SKIPPABLE_STEPS if now.may_skip_steps else 0)
+        least = steps_per_update + (SCALER_WARM_UP if now.may_skip_steps else 0)
         has_trained = (updates or 0) > 1 or (steps or 0) > least
         if self._first_weight and not self._weights[True]:
             path, name = self._first_weight
@@ -205,7 +204,7 @@ class _Comparison:
         for name in ("optimizer", "scheduler"):
             count, earlier = getattr(now, name), getattr(then, name)
             kept_pace = earlier is not None and earlier > 2 and abs(earlier - (then.step or 0)) <= 1
-            if kept_pace and count == earlier and steps > _SKIPPABLE_STEPS * now.may_skip_steps:
+            if kept_pace and count == earlier and steps > SCALER_WARM_UP * now.may_skip_steps:
                 path = self._first_weight[0] if self._first_weight else None
                 message = f"The {name} is still at step {count}, {steps} steps after the baseline."
                 yield error("step_mismatch", path, message, name)

@@ -5,12 +5,11 @@ import re
 from collections.abc import Iterator, Sequence
 
 from trainkeep.verify.file_result import FileResult
-from trainkeep.verify.profiles import Profile, Summary, paired_parts
+from trainkeep.verify.profiles import Profile, Summary, differs, paired_parts
 from trainkeep.verify.report import Finding, error
 from trainkeep.verify.roles import Role, role_of
-from trainkeep.verify.steps import counters_of
+from trainkeep.verify.steps import SCALER_WARM_UP, counters_of, declared_accumulation
 
-_STEPS_WITHOUT_UPDATE = 32  # A loss scaler may skip this many at the start.
 _NO_GRADIENT = 1e-25
 _RUNNING_AVERAGE = re.compile(r"\.exp_avg(_sq)?$")
 
@@ -23,9 +22,7 @@ def judge_empty_state(scans: Sequence[FileResult]) -> Iterator[Finding]:
     if holder.facts.settings.get("has_distributed_optimizer"):
         return  # Megatron then keeps the moments in other files, which may not have been given.
     step = counters_of(scans).step or 0
-    accumulation = [scan.facts.settings.get("accumulation") for scan in scans]
-    steps_per_update = max((n for n in accumulation if isinstance(n, int) and n), default=1)
-    if step <= _STEPS_WITHOUT_UPDATE * steps_per_update:
+    if step <= SCALER_WARM_UP * max(declared_accumulation(scans), default=1):
         return
     names = (tensor.name for scan in scans for tensor in scan.tensors)
     if not any("exp_avg" in name or role_of(name, 1) is Role.MOMENTUM for name in names):
@@ -40,7 +37,7 @@ def judge_stale_moments(profile: Profile, baseline: Profile, updates: int) -> It
         for key, (path, row) in part.tensors.items() if part else ():
             moment = Summary(*row)
             if _is_moment(moment):
-                if key not in before.tensors or before.tensors[key][1][1:5] != row[1:5]:
+                if key not in before.tensors or differs(before.tensors[key][1], row):
                     return
                 if moment.magnitude and _RUNNING_AVERAGE.search(moment.name):
                     first = first or (path, moment.name)

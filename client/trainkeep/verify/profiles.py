@@ -142,6 +142,11 @@ def without_steps(path: str) -> str:
     return re.sub(r"(rank\D?[\d_]+)|\d+", lambda m: m[1] or "#", posixpath.join(directory, name))
 
 
+def differs(summary: Sequence[Any], other: Sequence[Any]) -> bool:
+    """Whether two summaries of a tensor differ in dtype, shape, magnitude or fingerprint."""
+    return summary[1:5] != other[1:5]
+
+
 def changed_tensors(profile: Profile, earlier: Profile) -> tuple[int, int]:
     """How many of the earlier checkpoint's tensors are now different or gone, and of how many.
 
@@ -152,7 +157,7 @@ def changed_tensors(profile: Profile, earlier: Profile) -> tuple[int, int]:
     for part, before in paired_parts(profile, earlier):
         for key, (_, row) in before.tensors.items():
             total += 1
-            changed += not part or key not in part.tensors or part.tensors[key][1][1:5] != row[1:5]
+            changed += not part or key not in part.tensors or differs(part.tensors[key][1], row)
     return changed, total
 
 

@@ -16,7 +16,7 @@ from trainkeep.verify.report import Finding, error
 _RANK = re.compile(r"(?:rank|shard)\D?[\d_]+|__\d+_\d+\.distcp$")
 _BEST_SO_FAR = re.compile(r"(?<![a-z])best(?![a-z])")  # Kept from an earlier step.
 _SKIPPED_SHARE = 0.05  # Loops without a scaler also drop the odd bad batch.
-_SCALER_WARM_UP = 32  # A loss scale halves at each skipped step, from at most 2**32.
+SCALER_WARM_UP = 32  # A loss scale halves at each skipped step, from at most 2**32.
 
 
 @dataclass
@@ -94,7 +94,7 @@ def _between_parts(files: Sequence[FileResult]) -> Iterator[Finding]:
     factors = _accumulation_factors(files)
 
     def agrees(count: int) -> bool:
-        if counters.may_skip_steps and step / 2 - _SCALER_WARM_UP <= count <= step:
+        if counters.may_skip_steps and step / 2 - SCALER_WARM_UP <= count <= step:
             return True
         return count == step if is_exact else _explained(step, count, factors, counters, holder)
 
@@ -113,10 +113,15 @@ def _where(holder: FileResult, scan: FileResult) -> str:
     return f"{holder.facts.step_key}" + ("" if holder is scan else f" in {holder.path}")
 
 
-def _accumulation_factors(files: Sequence[FileResult]) -> list[int]:
+def declared_accumulation(files: Sequence[FileResult]) -> list[int]:
+    """The numbers of steps to an update that the files' own settings give, where over one."""
     declared = [scan.facts.settings.get("accumulation") for scan in files]
+    return [factor for factor in declared if isinstance(factor, int) and factor > 1]
+
+
+def _accumulation_factors(files: Sequence[FileResult]) -> list[int]:
     usual = [*range(2, 65), 96, 128, 256, 512, 1024]
-    return [factor for factor in declared if isinstance(factor, int) and factor > 1] + usual
+    return declared_accumulation(files) + usual
 
 
 def _explained(
@@ -133,7 +138,7 @@ def _explained(
         return restarts or any(updates in (step * k, (step + 1) * k) for k in range(2, 65))
     if has_epochs and 1.5 * updates <= step <= 64 * updates:
         return True  # Accumulation that flushes at each epoch's end has no whole ratio.
-    skipped = _SCALER_WARM_UP + updates if counters.may_skip_steps else 0
+    skipped = SCALER_WARM_UP + updates if counters.may_skip_steps else 0
     return any(step // k - skipped <= updates <= (step + 1) // k for k in factors)
 
 
