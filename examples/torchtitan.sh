@@ -1,28 +1,38 @@
 #!/bin/bash
-# torchtitan under trainkeep. Give the checkpoint directory, then your usual command:
+# torchtitan under trainkeep. Give the output directory, then your usual command:
 #
-#   examples/torchtitan.sh /ckpt/llama srun torchrun ... -m torchtitan.train --checkpoint.interval 500 ...
+#   examples/torchtitan.sh /ckpt/llama srun torchrun ... -m torchtitan.train --module M --config C
+#
+# Since 0.4 the recipe must have a checkpointer. Earlier releases take other flags, and are known by
+# any of those in the command, such as --job.config_file or --checkpoint.interval.
 #
 # By itself torchtitan loads the highest step-N in its folder, tainted or not.
 set -euo pipefail
-checkpoints=$(realpath -m "${1:?usage: torchtitan.sh CHECKPOINT_DIR COMMAND...}")
+output=$(realpath -m "${1:?usage: torchtitan.sh OUTPUT_DIR COMMAND...}")
 shift
 
 if [[ -z ${TRAINKEEP_ATTEMPT:-} ]]; then
-    exec trainkeep run --checkpoint-dir "$checkpoints" --watch -- bash "$0" "$checkpoints" "$@"
+    exec trainkeep run --checkpoint-dir "$output" --watch -- bash "$0" "$output" "$@"
 fi
 
-# Its own rotation keeps the highest steps, which after a rollback are the tainted ones.
-flags=(--checkpoint.enable --checkpoint.folder "$checkpoints" --checkpoint.keep_latest_k 0)
-if [[ -z $TRAINKEEP_RESUME_FROM ]]; then
-    if compgen -G "$checkpoints/step-*/.metadata" >/dev/null; then
-        echo "torchtitan would load a checkpoint in $checkpoints: use an empty directory" >&2
-        exit 2
-    fi
-elif [[ $TRAINKEEP_RESUME_FROM == "$checkpoints/step-$TRAINKEEP_RESUME_STEP" ]]; then
-    flags+=(--checkpoint.load_step "$TRAINKEEP_RESUME_STEP")
-else
-    echo "torchtitan resumes only from its own folder: copy $TRAINKEEP_RESUME_FROM there" >&2
-    exit 2
+refuse() { echo "torchtitan.sh: $1" >&2; exit 2; }
+
+# Not the directory itself: torchtitan 0.2 ignores initial_load_path if its folder exists.
+folder=$output/checkpoint
+step=$TRAINKEEP_RESUME_STEP
+if [[ -n $TRAINKEEP_RESUME_FROM ]]; then
+    folder=$(dirname "$TRAINKEEP_RESUME_FROM")
+    [[ $TRAINKEEP_RESUME_FROM == "$folder/step-$step" && $folder/ == "$output"/* ]] ||
+        refuse "torchtitan resumes only from its own folder: copy $TRAINKEEP_RESUME_FROM there"
+elif [[ -d $output && $(find "$output" -maxdepth 3 -path '*/step-*/.metadata') ]]; then
+    refuse "torchtitan would load a checkpoint in $output: use an empty directory"
 fi
-exec "$@" "${flags[@]}"
+
+dotted=' --(job|model|training|optimizer|parallelism|metrics|checkpoint)\.'
+if [[ " $*" =~ $dotted ]]; then
+    # Its own rotation keeps the highest steps, which after a rollback are the tainted ones.
+    exec "$@" --checkpoint.enable --checkpoint.folder "$folder" --checkpoint.keep_latest_k 0 \
+        ${step:+--checkpoint.load_step "$step"}
+fi
+[[ $folder != "$output" ]] || refuse "torchtitan 0.4 looks in $output/checkpoint: see trainkeep relocate"
+exec "$@" --output-dir "$output" ${step:+--resume-step "$step"}

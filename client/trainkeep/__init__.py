@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any
 from trainkeep._version import __version__
 
 if TYPE_CHECKING:
+    from trainkeep.api.aliases import AliasError, resolve
     from trainkeep.api.errors import (
         GuardTripped,
         NoSafeCheckpoint,
@@ -23,18 +24,23 @@ if TYPE_CHECKING:
         StartRefused,
         StateMismatch,
     )
+    from trainkeep.api.pulling import pull
     from trainkeep.checkpointing.commit import Checkpoint
+    from trainkeep.checkpointing.global_sampler import GlobalBatchSampler
     from trainkeep.errors import TrainkeepError
     from trainkeep.guards.data_guard import DataGuard
     from trainkeep.guards.dataset_files import check_dataset, record_dataset
     from trainkeep.guards.judging import Guards
     from trainkeep.integrations.lightning import LightningCallback
+    from trainkeep.integrations.starting import start
     from trainkeep.integrations.transformers import TransformersCallback
-    from trainkeep.training.session import Session, start
+    from trainkeep.training.session import Session
 
 __all__ = [
+    "AliasError",
     "Checkpoint",
     "DataGuard",
+    "GlobalBatchSampler",
     "GuardTripped",
     "Guards",
     "LightningCallback",
@@ -49,13 +55,17 @@ __all__ = [
     "TransformersCallback",
     "__version__",
     "check_dataset",
+    "pull",
     "record_dataset",
+    "resolve",
     "start",
 ]
 
 _HOMES = {
+    "AliasError": "api.aliases",
     "Checkpoint": "checkpointing.commit",
     "DataGuard": "guards.data_guard",
+    "GlobalBatchSampler": "checkpointing.global_sampler",
     "GuardTripped": "api.errors",
     "Guards": "guards.judging",
     "LightningCallback": "integrations.lightning",
@@ -69,8 +79,10 @@ _HOMES = {
     "TrainkeepError": "errors",
     "TransformersCallback": "integrations.transformers",
     "check_dataset": "guards.dataset_files",
+    "pull": "api.pulling",
     "record_dataset": "guards.dataset_files",
-    "start": "training.session",
+    "resolve": "api.aliases",
+    "start": "integrations.starting",
 }
 
 

@@ -4,7 +4,7 @@ import hashlib
 import json
 import os
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -40,6 +40,10 @@ _INCIDENTAL = re.compile(
 
 class ManifestError(TrainkeepError):
     """A manifest, or one record of it, is not valid."""
+
+
+class Mismatch(TrainkeepError):
+    """A file is absent, or is not the one that its record describes."""
 
 
 @dataclass(frozen=True)
@@ -122,6 +126,34 @@ def hash_files(
 
     with ThreadPoolExecutor(threads or location.default_threads) as pool:
         return list(pool.map(record, paths))
+
+
+def read_checked(
+    location: Location,
+    record: FileRecord,
+    sink: Callable[[memoryview], object] | None = None,
+    *,
+    alone: bool = False,
+) -> FileInfo:
+    """Read one file, hand each piece to `sink`, and raise Mismatch unless it matches its record.
+
+    A checkpoint's only file, `alone`, may lie at `location` under another name.
+    """
+    hasher = new_hasher(record.algorithm)
+    try:
+        with location.open(location.name if alone and location.is_file else record.path) as reader:
+            if reader.size != record.size:
+                raise Mismatch(f"{record.path} has {reader.size:,} bytes, not {record.size:,}")
+            for piece in reader.views():
+                hasher.update(piece)
+                if sink:
+                    sink(piece)
+            reader.check_unchanged()
+    except NotFound:
+        raise Mismatch(f"{record.path} is missing") from None
+    if f"{record.algorithm}:{hasher.hexdigest()}" != record.digest:
+        raise Mismatch(f"{record.path} does not match its digest")
+    return reader.info
 
 
 def write_manifest(

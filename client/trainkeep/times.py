@@ -146,6 +146,19 @@ def parse_time(
     return instant
 
 
+def parse_until(text: str, zone: str | tzinfo | None = None) -> datetime:
+    """Return the end of a span. A day with no time, such as `today`, is included whole."""
+    instant = parse_time(text, zone)
+    try:
+        # Only a day alone can be followed by a time.
+        parse_time(f"{text} 12:00", zone)
+    except TimeError:
+        return instant
+    local = parse_zone(zone)
+    next_day = instant.astimezone(local).date() + timedelta(days=1)
+    return datetime.combine(next_day, time(), local).astimezone(timezone.utc)
+
+
 def _read(
     text: str, zone: tzinfo, now: datetime | None, day_first: bool | None, fold: int | None
 ) -> datetime:

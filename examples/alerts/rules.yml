@@ -10,12 +10,15 @@ groups:
     interval: 10s
     rules:
       # The gauge holds the last code for ever, so fire on a new value, with the code as a label.
+      # Each new pod or job on a GPU starts a new series, so compare by the GPU and the code alone.
       - alert: GpuXid
         expr: |
-          count_values without (err_code, err_msg) ("xid",
-            DCGM_FI_DEV_XID_ERRORS > 0
-            unless DCGM_FI_DEV_XID_ERRORS == DCGM_FI_DEV_XID_ERRORS offset 5m
-          )
+          count_values without (
+            err_code, err_msg, hpc_job, pod, pod_uid, namespace, container,
+            exported_pod, exported_namespace, exported_container
+          ) ("xid", DCGM_FI_DEV_XID_ERRORS > 0)
+          unless on (UUID, xid)
+            count_values by (UUID) ("xid", last_over_time(DCGM_FI_DEV_XID_ERRORS[2m] offset 5m))
           # After a gap in scraping, an old code would look new.
           and on (UUID) DCGM_FI_DEV_GPU_UTIL offset 5m
         annotations:
@@ -28,7 +31,11 @@ groups:
           summary: "Uncorrectable ECC error in GPU {{ $labels.gpu }}"
 
       - alert: GpuRowRemapFailed
-        expr: DCGM_FI_DEV_ROW_REMAP_FAILURE > 0
+        expr: |
+          max without (
+            hpc_job, pod, pod_uid, namespace, container,
+            exported_pod, exported_namespace, exported_container
+          ) (DCGM_FI_DEV_ROW_REMAP_FAILURE) > 0
         labels: {cause: gpu_memory, ends_fault: "true"}
         annotations:
           summary: "GPU {{ $labels.gpu }} failed to remap a memory row"

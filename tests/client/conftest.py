@@ -1,12 +1,12 @@
-import multiprocessing
 import os
 import uuid
 
 import pytest
 import torch
 
-from tests.client.processes import PRELOADED, Launcher
+from tests.client.processes import Launcher
 from tests.client.runs import Run
+from tests.support.forks import FORKS
 
 
 @pytest.fixture(autouse=True)
@@ -24,6 +24,8 @@ def no_launcher(monkeypatch):
     # A busy machine must not leave events in the spool, or a verification undone.
     monkeypatch.setenv("TRAINKEEP_CLOSING_WAIT", "4m")
     monkeypatch.setenv("TRAINKEEP_RESUME_WAIT", "4m")
+    # The tests that ran earlier in this process are no part of a trainer's start-up.
+    monkeypatch.setattr("trainkeep.training.beginning._have_begun", {os.getpid()})
     torch.set_num_threads(1)
 
 
@@ -36,8 +38,6 @@ def run(server, monkeypatch):
 @pytest.fixture
 def launch(tmp_path):
     """Starts real training processes, forked from one that has already imported torch."""
-    context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(PRELOADED)
-    launcher = Launcher(context, tmp_path / "logs")
+    launcher = Launcher(FORKS, tmp_path / "logs")
     yield launcher
     launcher.kill_all()

@@ -77,7 +77,8 @@ def train(directory, steps, *, parts=None, spoil=None, save_every=5, **options):
 
 
 def spike_at(*steps):
-    return lambda step, loss: loss * 100 if step in steps else loss
+    """The gradient explodes with the loss, which trips a guard at once."""
+    return lambda step, loss: loss * 1e6 if step in steps else loss
 
 
 def flip_a_byte(path):

@@ -14,19 +14,6 @@ from tests.support.paths import ROOT
 from tests.support.waiting import free_port, wait_until
 
 EXAMPLES = ROOT / "examples"
-PRELOADED = [
-    "torch._dynamo",
-    "torch._inductor.config",
-    "torch.distributed.checkpoint",
-    "torch.distributed.fsdp",
-    "torchdata.stateful_dataloader",
-    "transformers.trainer",
-    "transformers.models.gpt2.modeling_gpt2",
-    "lightning",
-    "pytest",
-    "trainkeep.verify",
-    "trainkeep.training.session",
-]
 
 
 class Job:

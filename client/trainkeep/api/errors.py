@@ -1,5 +1,7 @@
 """What a training script may want to catch."""
 
+from collections.abc import Sequence
+
 from trainkeep.errors import TrainkeepError
 
 
@@ -22,7 +24,8 @@ class StartRefused(ResumeError):
 class StateMismatch(ResumeError):
     """A checkpoint is whole, but an exact resume from it is impossible in this job.
 
-    `part` is what the checkpoint itself lacks or contradicts; None where the job has changed.
+    `part` is what differs from the saved run, or what the checkpoint lacks: `weights`, `optimizer`,
+    `scheduler`, `rng`, `data` or `step`. It is None where the job itself has changed.
     """
 
     def __init__(self, message: str, part: str | None = None) -> None:
@@ -35,4 +38,14 @@ class SaveFailed(TrainkeepError):
 
 
 class GuardTripped(TrainkeepError):
-    """An armed guard stopped the job. It is raised on every rank, at the same step."""
+    """A guard stopped the job. It is raised on every rank, at the same step."""
+
+    def __init__(
+        self,
+        message: str,
+        cause: str = "numerics",
+        nodes: Sequence[str] = (),
+        is_halted: bool = False,
+    ) -> None:
+        super().__init__(message)
+        self.cause, self.nodes, self.is_halted = cause, list(nodes), is_halted

@@ -74,6 +74,9 @@ class OfflineIndex:
 
     def saved(self, checkpoint: dict[str, Any], saved_at: float) -> None:
         def add(notes: dict[str, Any]) -> None:
+            for entry in notes["lineage"]:
+                if entry["id"] == checkpoint["id"]:  # It has reached a durable tier since.
+                    entry["uri"] = checkpoint["uri"]
             if all(entry["id"] != checkpoint["id"] for entry in notes["lineage"]):
                 others = [each for each in notes["lineage"] if each["uri"] != checkpoint["uri"]]
                 # By step, since a save that a kill left unreported may be noted after a later one.
@@ -85,6 +88,14 @@ class OfflineIndex:
 
         self._change(add)
 
+    def rotated(self, uri: str) -> None:
+        """Forget a checkpoint that lay only there, so that it crowds out none that still exists."""
+
+        def drop(notes: dict[str, Any]) -> None:
+            notes["lineage"] = [entry for entry in notes["lineage"] if entry["uri"] != uri]
+
+        self._change(drop)
+
     def taint_since(self, moment: float) -> None:
         """Mark as tainted what this attempt has saved since the given time, by its own clock."""
 
@@ -93,6 +104,17 @@ class OfflineIndex:
             _spread_taint(notes)
 
         self._change(mark)
+
+    def lift_since(self, moment: float) -> None:
+        """Undo `taint_since`. Where a registry has a say, the marks already made stay."""
+
+        def lift(notes: dict[str, Any]) -> None:
+            notes["tainted_since"] = None
+            for entry in notes["lineage"] if notes["heard_at"] is None else ():
+                if entry["saved_at"] >= moment and entry["suspect"] == "tainted":
+                    entry["suspect"] = None
+
+        self._change(lift)
 
     def learn(self, checkpoints: Iterable[dict[str, Any]]) -> None:
         """Record which checkpoints the registry considers suspect.
@@ -155,4 +177,6 @@ def _spread_taint(notes: dict[str, Any]) -> None:
 
 def _entry(checkpoint: dict[str, Any], saved_at: float) -> dict[str, Any]:
     fields = {name: checkpoint.get(name) for name in _REMEMBERED_FIELDS}
+    if (checkpoint.get("metadata") or {}).get("fast_copy") and checkpoint.get("shared"):
+        fields["uri"] = checkpoint["shared"][0]  # It will outlast the one in the fast tier.
     return {**fields, "saved_at": saved_at, "suspect": None}

@@ -5,17 +5,21 @@ import os
 import threading
 import time
 from collections import deque
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from trainkeep.api.client import Client, RequestFailed, RequestRefused
+from trainkeep.api.client import Client, RequestFailed, RequestRefused, ServerUnavailable
 from trainkeep.api.clock_correction import ClockCorrection, ClockNote
 from trainkeep.api.disk import UnreadableRecord, read_record, write_record
+from trainkeep.causes import TAINTING_CAUSES
 
 logger = logging.getLogger("trainkeep")
 
 # How long to retry a request that fails while others succeed. Shorter than a resume's wait.
 _PATIENCE_SECONDS = 30.0
+# A report that can wait is tried this often, and for this long, while those behind it go ahead.
+_RETRY_SECONDS, _WAITING_SECONDS = 30.0, 24 * 3600.0
 
 
 class Spool:
@@ -70,23 +74,30 @@ class Spool:
         return sorted(self.refused_directory.glob("*.json"))
 
     def deliver(self, client: Client) -> None:
-        """Send all that waits, in order. Raises at the first request that must be tried again."""
+        """Send all that waits, in order. Raises at the first request that must be tried again.
+
+        A report on which no resume point depends holds up nothing: it stays for a later call.
+        """
         with self._delivering:
+            passed_over: dict[Path, str | None] = {}
             while True:
                 with self._writing:
-                    files = self.waiting()
+                    files = [file for file in self.waiting() if file not in passed_over]
                     in_memory = None if files or not self._unwritten else self._unwritten[0]
                 if not files and in_memory is None:
                     return
                 for file in files:
-                    self._deliver_file(client, file)
+                    self._deliver_file(client, file, passed_over)
                 if in_memory is not None:
                     self._send(client, in_memory, _name(time.time_ns()))
                     with self._writing:
                         if self._unwritten and self._unwritten[0] is in_memory:
                             self._unwritten.popleft()
 
-    def _deliver_file(self, client: Client, file: Path) -> None:
+    def _deliver_file(
+        self, client: Client, file: Path, passed_over: dict[Path, str | None]
+    ) -> None:
+        """`passed_over` holds the reports that stay, each with the id that it creates."""
         try:
             request = read_record(file)
         except UnreadableRecord as error:
@@ -94,9 +105,31 @@ class Spool:
             self.refused_directory.mkdir(exist_ok=True)
             file.replace(self.refused_directory / file.name)
             return
-        if request is not None:  # Otherwise another process has just delivered it.
+        if request is None:  # Another process has just delivered it.
+            return
+        if not _can_wait(request):
             self._send(client, request, file.name)
-            file.unlink(missing_ok=True)
+        elif _refers_to(request, passed_over.values()) or not self._try(client, request, file):
+            passed_over[file] = request["body"].get("id")
+            return
+        file.unlink(missing_ok=True)
+
+    def _try(self, client: Client, request: dict[str, Any], file: Path) -> bool:
+        """Send a report that can wait. Returns whether it is done with."""
+        if abs(time.time() - request.get("tried_at", 0)) < _RETRY_SECONDS:
+            return False
+        try:
+            self._send(client, request, file.name)
+        except ServerUnavailable as failure:
+            client.get("checkpoints/", limit=1)  # Raises if the server fails on everything.
+            if "tried_at" not in request:
+                logger.warning("%s This report waits, and later ones go ahead.", failure)
+            request["tried_at"] = time.time()
+            if time.time() - request.setdefault("waiting_since", time.time()) < _WAITING_SECONDS:
+                write_record(file, request)
+                return False
+            self._set_aside(request, file.name, str(failure))
+        return True
 
     def _send(self, client: Client, request: dict[str, Any], name: str) -> None:
         body = self.clock.corrected_body(request, client)
@@ -110,7 +143,7 @@ class Spool:
                 raise
             self._set_aside(request, name, str(refusal))
         except RequestFailed as failure:
-            if request.get("is_vital"):
+            if _is_vital(request):
                 file = self.directory / name
                 raise RequestFailed(
                     f"{failure} Later requests wait until this one is delivered: {file}"
@@ -138,6 +171,27 @@ class Spool:
         kept = self.refused_directory / name
         logger.error("%s The request is kept in %s.", why, kept)
         write_record(kept, {**request, "refusal": why})
+
+
+def _is_vital(request: dict[str, Any]) -> bool:
+    """Whether the server would offer a wrong resume point without it."""
+    body = request["body"]
+    only_reported = body.get("taints_nothing") or (body.get("details") or {}).get("armed") is False
+    return bool(request.get("is_vital")) or (
+        body.get("cause") in TAINTING_CAUSES and not only_reported
+    )
+
+
+def _can_wait(request: dict[str, Any]) -> bool:
+    path = request["path"]
+    is_report = path.startswith("incidents/") or path.endswith(("/telemetry/", "/decisions/"))
+    return is_report and not _is_vital(request)
+
+
+def _refers_to(request: dict[str, Any], ids: Iterable[str | None]) -> bool:
+    """Such as a comment, which the server would refuse before it has the incident."""
+    named = {*request["path"].split("/"), request["body"].get("incident")}
+    return not named.isdisjoint(filter(None, ids))
 
 
 def _name(sequence: int) -> str:

@@ -2,6 +2,7 @@
 
 import logging
 import shutil
+import threading
 from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import dataclass, field
@@ -14,6 +15,7 @@ from trainkeep.api.client import route, timestamp
 from trainkeep.api.disk import sync
 from trainkeep.api.errors import SaveFailed
 from trainkeep.api.run_context import RunContext
+from trainkeep.checkpointing import uploads
 from trainkeep.checkpointing.loading import owner_of
 from trainkeep.checkpointing.pending_saves import (
     drop_pending_save,
@@ -29,11 +31,13 @@ from trainkeep.manifest import (
     hash_files,
     write_manifest,
 )
-from trainkeep.storage import Changed, NotFound, is_s3, open_location
+from trainkeep.storage import Changed, NotFound, Unreachable, is_s3, open_location
 
 logger = logging.getLogger("trainkeep")
 
 _SLOWEST_RANK_SECONDS = 4 * 3600
+# The older ones are of saves that failed.
+_MOST_EARLY_WITNESSES = 4
 
 
 @dataclass
@@ -73,11 +77,19 @@ class Committer:
         self._after_commit = after_commit
         self._thread = Background("trainkeep-commit")
         self._registered: set[str] = set()
+        self._early_witnesses: dict[str, dict[str, Any]] = {}
+        self._witnessing = threading.Lock()
         self._under_way: set[str] = set()
+        self._kept = uploads.KeptFiles()
 
     def commit(self, checkpoint: Checkpoint, draft: Draft, fields: dict[str, Any]) -> None:
         """Complete and register a checkpoint. `fields` are added to the registration."""
-        body = {
+        body = self.registration(checkpoint, fields)
+        self._under_way.add(checkpoint.uri)
+        checkpoint._done = self._thread.submit(lambda: self._commit(checkpoint, draft, body))
+
+    def registration(self, checkpoint: Checkpoint, fields: dict[str, Any]) -> dict[str, Any]:
+        return {
             "id": checkpoint.id,
             "run": self._context.run,
             "attempt": self._context.reporter.attempt,
@@ -86,23 +98,40 @@ class Committer:
             "saved_at": timestamp(checkpoint._saved_at),
             **fields,
         }
-        self._under_way.add(checkpoint.uri)
-        checkpoint._done = self._thread.submit(lambda: self._commit(checkpoint, draft, body))
+
+    def note_registered(self, checkpoint: str) -> None:
+        with self._witnessing:
+            self._registered.add(checkpoint)
+            if witness := self._early_witnesses.pop(checkpoint, None):
+                self._put_witness(checkpoint, witness)
+        self._after_commit()
 
     def add_copy(self, checkpoint: Checkpoint, draft: Draft, copy: str, tier: str) -> None:
         self._thread.submit(lambda: self._add_copy(checkpoint, draft, copy, tier))
 
     def send_witness(self, checkpoint: str, witness: dict[str, Any]) -> None:
+        """Now, or as soon as its checkpoint is registered."""
+        with self._witnessing:
+            if checkpoint in self._registered:
+                self._put_witness(checkpoint, witness)
+            else:
+                waiting = [*self._early_witnesses.items(), (checkpoint, witness)]
+                self._early_witnesses = dict(waiting[-_MOST_EARLY_WITNESSES:])
+
+    def _put_witness(self, checkpoint: str, witness: dict[str, Any]) -> None:
+        self._context.reporter.send("PUT", route("checkpoints", checkpoint, "witness"), **witness)
+
+    def send_metrics(self, checkpoint: str, metrics: dict[str, float | None]) -> None:
         def send() -> None:
             if checkpoint in self._registered:
-                path = route("checkpoints", checkpoint, "witness")
-                self._context.reporter.send("PUT", path, **witness)
+                path = route("checkpoints", checkpoint)
+                self._context.reporter.send("PATCH", path, metrics=metrics)
 
         self._thread.submit(send)
 
-    def in_order(self, action: Callable[[], Any]) -> None:
+    def in_order(self, action: Callable[[], Any]) -> "Future[Any]":
         """Do this after the commits that are under way."""
-        self._thread.submit(action)
+        return self._thread.submit(action)
 
     def wait(self, timeout: float | None = None) -> bool:
         return self._thread.drain(timeout)
@@ -116,16 +145,19 @@ class Committer:
         self._thread.stop()
 
     def _commit(self, checkpoint: Checkpoint, draft: Draft, body: dict[str, Any]) -> None:
-        ours = draft.source != checkpoint.uri
+        ours, failure = draft.source != checkpoint.uri, None
         try:
-            self._receipts(f"{checkpoint.id}/written", draft.finish_writing)
+            if ours and self._ranks.is_first and is_s3(checkpoint.uri):
+                uploads.note_upload(self._context, checkpoint.id, checkpoint.uri, checkpoint.step)
+            self.receipts(f"{checkpoint.id}/written", draft.finish_writing)
             if self._ranks.is_first and not (ours or draft.on_nodes):
                 # Hashing takes a while, and a kill meanwhile should not cost this checkpoint.
                 note_pending_save(self._context, body, checkpoint._saved_at)
-            receipts = self._receipts(checkpoint.id, lambda: self._own_part(checkpoint, draft))
+            receipts = self.receipts(checkpoint.id, lambda: self._own_part(checkpoint, draft))
             if self._ranks.is_first:
                 self._complete(checkpoint, draft, body, receipts)
         except Exception as error:
+            failure = error
             if not ours and isinstance(error, NotFound | Changed):
                 # The trainer rotated or replaced it first. That is no fault.
                 logger.warning(
@@ -134,16 +166,25 @@ class Committer:
                     error,
                 )
             elif self._ranks.is_first:
-                self._report_failure(checkpoint, error)
+                self.report_failure(checkpoint, error)
             if self._ranks.is_first:
                 drop_pending_save(self._context, checkpoint.id)
             raise SaveFailed(f"Step {checkpoint.step} was not registered: {error}") from error
         finally:
             self._under_way.discard(checkpoint.uri)
-            if ours and (self._ranks.is_first or is_s3(checkpoint.uri)):
-                shutil.rmtree(draft.source, ignore_errors=True)
+            if ours:
+                self.clear_staging(Path(draft.source), checkpoint.uri, failure)
 
-    def _report_failure(self, checkpoint: Checkpoint, error: Exception) -> None:
+    def clear_staging(self, staging: Path, uri: str, failure: Exception | None) -> None:
+        """Remove a save's staged files, unless the store could not take them."""
+        if is_s3(uri) and isinstance(failure, Unreachable):
+            self._kept.keep(staging)
+        elif self._ranks.is_first or is_s3(uri):
+            shutil.rmtree(staging, ignore_errors=True)
+            if failure is None:
+                self._kept.release()
+
+    def report_failure(self, checkpoint: Checkpoint, error: Exception) -> None:
         title = f"The checkpoint of step {checkpoint.step} could not be completed: {error}"
         logger.error("%s", title)
         self._context.reporter.file_incident(
@@ -154,7 +195,7 @@ class Committer:
             details={"guard": "save", "armed": False},
         )
 
-    def _receipts(
+    def receipts(
         self, topic: str, own_part: Callable[[], list[FileRecord] | None]
     ) -> list[dict[str, Any]]:
         """On rank 0, collect every rank's file list. A failure on one rank fails the checkpoint."""
@@ -203,7 +244,7 @@ class Committer:
         records = hash_files(draft.source, paths, threads=2)
         for path in paths if draft.source != checkpoint.uri else []:
             if is_s3(checkpoint.uri):
-                _upload(Path(draft.source, path), checkpoint.uri, path)
+                uploads.upload(Path(draft.source, path), checkpoint.uri, path)
             else:
                 sync(Path(draft.source, path))
         return records
@@ -227,10 +268,11 @@ class Committer:
             raise SaveFailed(f"{draft.source} holds no files")
         pending = note_pending_save(self._context, body, checkpoint._saved_at)
         if draft.source != checkpoint.uri:
-            _publish(checkpoint, Path(draft.source), [FileRecord.from_dict(each) for each in files])
+            publish(checkpoint, Path(draft.source), [FileRecord.from_dict(each) for each in files])
         register(self._context, pending)
-        self._registered.add(checkpoint.id)
-        self._after_commit()
+        if is_s3(checkpoint.uri):
+            uploads.drop_note(self._context, checkpoint.id)
+        self.note_registered(checkpoint.id)
 
     def _add_copy(self, checkpoint: Checkpoint, draft: Draft, copy: str, tier: str) -> None:
         def own_part() -> list[FileRecord]:
@@ -238,7 +280,7 @@ class Committer:
             return self._hash_on_node(copy, draft) if draft.on_nodes else []
 
         try:
-            files = self._receipts(copy, own_part)
+            files = self.receipts(copy, own_part)
         except Exception as error:
             logger.error("The copy at %s was not registered: %s", draft.source, error)
             return
@@ -256,17 +298,11 @@ def _list(source: str) -> list[str]:
     return [info.path for info in checkpoint_files(open_location(source))]
 
 
-def _upload(file: Path, uri: str, path: str) -> None:
-    from trainkeep.storage.s3 import S3Location
-
-    S3Location(uri, None, None).upload(file, path)
-
-
-def _publish(checkpoint: Checkpoint, staging: Path, records: list[FileRecord]) -> None:
+def publish(checkpoint: Checkpoint, staging: Path, records: list[FileRecord]) -> None:
     """Publish the checkpoint in one step, so that it is either absent or complete."""
     manifest = write_manifest(staging, records, {"id": checkpoint.id, "step": checkpoint.step})
     if is_s3(checkpoint.uri):
-        _upload(manifest, checkpoint.uri, MANIFEST_NAME)
+        uploads.upload(manifest, checkpoint.uri, MANIFEST_NAME)
         return
     for record in records:
         if not (staging / record.path).exists():

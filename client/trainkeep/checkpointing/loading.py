@@ -10,6 +10,7 @@ from typing import Any, Protocol
 from trainkeep.api.client import route
 from trainkeep.api.errors import ResumeUndecided
 from trainkeep.api.reporter import Reporter
+from trainkeep.checkpointing import uploads
 from trainkeep.checkpointing.resume import Resolver, ResumePoint
 from trainkeep.distributed.launch import node_name
 from trainkeep.manifest import FileRecord, ManifestError, hash_files, read_manifest
@@ -73,7 +74,13 @@ def problem_with(point: ResumePoint, team: Team, reporter: Reporter, scratch: Pa
 
     S3 is fetched into `scratch`, which must be the same for all ranks of a node.
     """
-    inspections: list[Inspection] = team.on_each(lambda: _inspect(point, team, scratch))
+
+    def inspect() -> Inspection | None:
+        """Only what there is to tell, since every rank is sent all of it."""
+        found = _inspect(point, team, scratch)
+        return found if found.problem or point.hosts else None
+
+    inspections: list[Inspection] = list(filter(None, team.on_each(inspect)))
     problem = next(
         (f"{each.problem} (on {each.node})" for each in inspections if each.problem), None
     )
@@ -101,7 +108,7 @@ def local_path(point: ResumePoint, scratch: Path) -> Path:
     if not is_s3(point.uri):
         return Path(point.uri)
     location = open_location(point.uri)
-    folder = _download_folder(point, scratch)
+    folder = download_folder(point, scratch)
     return folder / location.name if location.is_file else folder
 
 
@@ -111,6 +118,8 @@ def choose_for_command(resolver: Resolver, reporter: Reporter) -> ResumePoint | 
     Whatever the registry could not check is checked here.
     """
     while (point := resolver.choose()) and (point.check_on_load or point.hosts):
+        if point.uri == point.fast_uri:
+            break  # Only a session loads it, and checks it. This process may not see its mounts.
         problem = problem_with(point, Alone(), reporter, Path())
         if problem is None:
             point.delays.pop(node_name(), None)  # Already waited for.
@@ -132,11 +141,11 @@ def _inspect(point: ResumePoint, team: Team, scratch: Path) -> Inspection:
             if each.hosts:
                 expected = _expected(each)
                 if team.rank == team.neighbours[0]:
-                    inspection.found = _hash_present(each.uri, expected)
+                    inspection.found = hash_present(each.uri, expected)
                 found = inspection.found
             else:
                 expected = _share_of(each, team)
-                found = _read(each, expected, team, _limiter(point, team), scratch)
+                found = _read(each, expected, team, limiter_of(point, team), scratch)
             wanted = {record.path: record for record in expected}
             for record in found:
                 if record != wanted[record.path]:
@@ -164,7 +173,7 @@ def _share_of(point: ResumePoint, team: Team) -> list[FileRecord]:
     return own + common[place :: len(team.neighbours)]
 
 
-def _limiter(point: ResumePoint, team: Team) -> RateLimiter | None:
+def limiter_of(point: ResumePoint, team: Team) -> RateLimiter | None:
     rate = point.bytes_per_second
     return RateLimiter(rate / len(team.neighbours)) if rate else None
 
@@ -181,12 +190,12 @@ def _read(
         paths: list[str] | None = [record.path for record in records]
         if team.rank == team.neighbours[0] and not _expected(point):
             paths = None  # Nobody recorded its files.
-        location = open_location(point.uri, limiter=limiter)
-        source, limiter = location.copy_to(_download_folder(point, scratch), paths), None
-    return _hash(source, records, limiter)
+        location = open_location(point.uri, limiter=limiter, patience=uploads.patience())
+        source, limiter = location.copy_to(download_folder(point, scratch), paths), None
+    return hash_records(source, records, limiter)
 
 
-def _hash(
+def hash_records(
     source: str | Path, records: list[FileRecord], limiter: RateLimiter | None = None
 ) -> list[FileRecord]:
     found = []
@@ -196,13 +205,13 @@ def _hash(
     return found
 
 
-def _hash_present(uri: str, records: list[FileRecord]) -> list[FileRecord]:
+def hash_present(uri: str, records: list[FileRecord]) -> list[FileRecord]:
     try:
         present = {info.path for info in open_location(uri).files()}
     except NotFound:
         return []
-    return _hash(uri, [record for record in records if record.path in present])
+    return hash_records(uri, [record for record in records if record.path in present])
 
 
-def _download_folder(point: ResumePoint, scratch: Path) -> Path:
+def download_folder(point: ResumePoint, scratch: Path) -> Path:
     return scratch / "fetched" / (point.id or "chosen")

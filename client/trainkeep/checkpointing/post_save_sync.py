@@ -3,6 +3,7 @@
 import logging
 import shutil
 import time
+from collections.abc import Callable
 from pathlib import Path
 
 from trainkeep.api.background import Background
@@ -14,8 +15,6 @@ from trainkeep.manifest import MANIFEST_NAME, read_manifest
 from trainkeep.storage import is_s3, normalize_uri, open_location
 
 logger = logging.getLogger("trainkeep")
-
-_LAST_VERIFICATION_SECONDS = 10.0
 
 
 class PostSaveSync:
@@ -43,8 +42,11 @@ class PostSaveSync:
         for path in leftovers:
             self._thread.submit(lambda path=path: shutil.rmtree(path, ignore_errors=True))  # type: ignore[misc]
 
+    def in_background(self, chore: Callable[[], None]) -> None:
+        self._thread.submit(chore)
+
     def stop(self, timeout: float) -> None:
-        self._stop_by = time.monotonic() + min(timeout, _LAST_VERIFICATION_SECONDS)
+        self._stop_by = time.monotonic() + timeout
         self._thread.drain(timeout)
         self._thread.stop()
 

@@ -1,8 +1,12 @@
 """Decides where to resume. This is the only request for which a job waits."""
 
+import json
 import logging
+import os
+import shlex
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cache
 from typing import Any
@@ -13,11 +17,15 @@ from trainkeep.api.offline_index import doubt_about
 from trainkeep.api.run_context import RunContext
 from trainkeep.errors import TrainkeepError
 from trainkeep.manifest import FileRecord, read_manifest
-from trainkeep.storage import normalize_uri
+from trainkeep.storage import is_s3, normalize_uri
 
 logger = logging.getLogger("trainkeep")
 
 _SHORTEST_REQUEST_SECONDS = 10.0
+_ACCEPT_VARIABLE = "TRAINKEEP_ACCEPT"
+# The key in a checkpoint's metadata for the folder, on each node, of its copy in the fast tier.
+FAST_COPY = "fast_copy"
+_MAY_BE_SOUND = ("verified", "pending", "unreachable", "corrupt")
 
 
 @dataclass
@@ -37,10 +45,19 @@ class ResumePoint:
     check_on_load: bool = False
     bytes_per_second: float | None = None
     delays: dict[str, float] = field(default_factory=dict)
+    # Its copies that every node can reach, in the order in which to try them for each file.
+    shared: list[str] = field(default_factory=list)
+    # Which host is on record for each file of its copy in the fast tier.
+    fast_hosts: dict[str, str] = field(default_factory=dict)
+
+    @property
+    def fast_uri(self) -> str | None:
+        uri = self.metadata.get(FAST_COPY)
+        return uri if isinstance(uri, str) and uri.startswith("/") else None
 
     @classmethod
     def of(cls, record: dict[str, Any], bases: Sequence[dict[str, Any]] = ()) -> "ResumePoint":
-        return cls(
+        point = cls(
             uri=normalize_uri(record["uri"]),
             id=record["id"],
             step=record["step"],
@@ -49,6 +66,24 @@ class ResumePoint:
             base=record.get("base"),
             bases=[cls.of(base) for base in bases],
         )
+        copies = [each for each in record.get("copies") or () if each["status"] in _MAY_BE_SOUND]
+        copies.sort(key=lambda each: (_MAY_BE_SOUND.index(each["status"]), is_s3(each["uri"])))
+        point.shared = [normalize_uri(each["uri"]) for each in copies if not each["hosts"]]
+        if "copies" not in record:
+            point.fast_hosts = {
+                each["path"]: each["host"] for each in point.files if "host" in each
+            }
+        for copy in copies:
+            if copy["uri"] == point.fast_uri:
+                point.fast_hosts = copy["hosts"]
+        if not point.shared:
+            point.prefer(point.uri)
+        return point
+
+    def prefer(self, uri: str) -> None:
+        self.uri = uri
+        if uri != self.fast_uri:
+            self.shared = list(dict.fromkeys([uri, *self.shared]))
 
 
 class Resolver:
@@ -95,7 +130,7 @@ class Resolver:
         """Ask the registry to verify a checkpoint again after it failed its check on load."""
         logger.warning("Not resuming from %s: %s", point.uri, problem)
         self._damaged[point.id, point.uri] = problem
-        if not point.hosts:  # The nodes' reports speak for those.
+        if not point.hosts and point.uri != point.fast_uri:  # The nodes' reports speak for those.
             for each in (point, *point.bases):
                 self._context.reporter.send("POST", route("checkpoints", each.id, "verify"))
 
@@ -121,7 +156,9 @@ class Resolver:
             logger.warning("Resuming from %s as requested, although it is %s.", uri, doubt)
         if (bases := _bases_of(record, known)) is None:
             raise ResumeUndecided(f"{uri} is differential, and its base cannot be looked up.")
-        return ResumePoint.of(record, bases)
+        point = ResumePoint.of(record, bases)
+        point.prefer(uri)
+        return point
 
     def is_still_at(self, origin: str) -> bool:
         """Whether it is certain that the job has saved nothing since it was told to start there."""
@@ -169,7 +206,8 @@ class Resolver:
         point = self._pending_but_sound(client, answer) or self._offered(client, answer)
         if point is None and answer["outcome"] != "empty":
             refusal = NoSafeCheckpoint if answer["outcome"] == "unsafe" else ResumeUndecided
-            raise refusal(_none_usable(self._context.run, answer["skipped"]))
+            reason = _none_usable(self._context.run, answer["skipped"])
+            raise refusal(" ".join([reason, *_ways_out(client, answer)]))
         if point:
             restore = answer.get("restore") or {}
             point.bytes_per_second = restore.get("bytes_per_second")
@@ -228,7 +266,8 @@ class Resolver:
         point = ResumePoint.of(_in_full(client, answer["checkpoint"]), bases)
         point.check_on_load = bool(answer.get("check_on_load"))
         if copy := answer.get("copy"):
-            point.uri, point.copy = normalize_uri(copy["uri"]), copy["id"]
+            point.prefer(normalize_uri(copy["uri"]))
+            point.copy = copy["id"]
             point.hosts = set(copy["hosts"].values())
         return point
 
@@ -240,7 +279,10 @@ class Resolver:
         for skipped in _pending(answer) if self._verify_locally else []:
             record = _in_full(client, skipped)
             spread = record.get("base") or any(each.get("host") for each in record["files"])
-            if not (doubt_about(record) or spread or self._flaw_in(record)):
+            is_full = bool(answer["checkpoint"] and answer["checkpoint"].get("has_optimizer"))
+            if not (
+                doubt_about(record) or spread or self._flaw_in(record, needs_optimizer=is_full)
+            ):
                 logger.warning("Step %s is still pending; it was verified here.", record["step"])
                 return ResumePoint.of(record)
         return None
@@ -268,16 +310,49 @@ class Resolver:
             raise refusal(_none_usable(self._context.run, skipped))
         return None
 
-    def _flaw_in(self, record: dict[str, Any]) -> str | None:
+    def _flaw_in(self, record: dict[str, Any], needs_optimizer: bool = False) -> str | None:
         from trainkeep.verify import verify_checkpoint
+        from trainkeep.verify.basis import is_only_likely, likely_keys
 
         if damage := self._damaged.get((record["id"], normalize_uri(record["uri"]))):
             return damage
+        if record["uri"] == (record.get("metadata") or {}).get(FAST_COPY):
+            # Only its nodes can read it. They checked its values, and check its digests on load.
+            return "pending" if record.get("status") == "pending" else None
         expected = [FileRecord.from_dict(each) for each in record.get("files") or []]
-        report = verify_checkpoint(record["uri"], expected=expected or None)
-        errors = (each.message for each in report.findings if each.severity == "error")
-        otherwise = "missing" if report.gone else report.status
-        return None if report.status == "verified" else next(errors, otherwise)
+        accepted = _accepted_keys()
+        report = verify_checkpoint(record["uri"], expected=expected or None, accepted=accepted)
+        if report.status == "verified":
+            is_weights_only = needs_optimizer and "optimizer" in report.resume_lacks
+            return "weights_only" if is_weights_only else None
+        errors = [each.to_dict() for each in report.findings if each.severity == "error"]
+        if not errors:
+            return "missing" if report.gone else report.status
+        if not is_only_likely(errors):
+            return str(errors[0]["message"])
+        keys = shlex.quote(json.dumps([*accepted, *likely_keys(errors)]))
+        return f"{errors[0]['message']} To accept it, set {_ACCEPT_VARIABLE}={keys}"
+
+
+def _accepted_keys() -> list[str]:
+    """The findings that count as harmless where the job verifies a checkpoint itself."""
+    with suppress(ValueError):
+        keys = json.loads(os.environ.get(_ACCEPT_VARIABLE) or "[]")
+        if isinstance(keys, list) and all(isinstance(key, str) for key in keys):
+            return keys
+    raise ResumeUndecided(f"{_ACCEPT_VARIABLE} must be a JSON list of the keys of findings.")
+
+
+def _ways_out(client: Client, answer: dict[str, Any]) -> Iterator[str]:
+    """What a person can do about a checkpoint that is only likely to be damaged."""
+    for doubted in [each for each in answer["skipped"] if each.get("only_likely")][:1]:
+        yield (
+            f"Step {doubted['step']}: {doubted['detail']} If it is sound, run `trainkeep accept "
+            f"{doubted['id']}` with an on-call token, or accept it at "
+            f"{client.url}/checkpoints/{doubted['id']}/ and start again."
+        )
+        if fallback := (answer.get("awaiting_confirmation") or {}).get("fallback"):
+            yield f"If it is damaged, choose step {fallback['step']} on the run's page."
 
 
 def _in_full(client: Client, checkpoint: dict[str, Any]) -> dict[str, Any]:

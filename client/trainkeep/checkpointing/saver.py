@@ -1,12 +1,14 @@
 """What a trainer integration calls around a save."""
 
+import time
 import uuid
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
+from trainkeep.api.background import Background
 from trainkeep.api.run_context import RunContext
-from trainkeep.checkpointing import layout
+from trainkeep.checkpointing import layout, uploads
 from trainkeep.checkpointing.commit import Checkpoint, Committer, Draft
 from trainkeep.checkpointing.post_save_sync import PostSaveSync
 from trainkeep.checkpointing.rotation import GuardedRotation
@@ -23,7 +25,7 @@ class Saver:
         ranks: Ranks,
         post_save: PostSaveSync,
         scratch: Path,
-        on_save: Callable[[Checkpoint], dict[str, Any]],
+        on_save: Callable[..., dict[str, Any]],
     ) -> None:
         """`on_save` is told of each save, and returns fields to register with it."""
         self._context, self._ranks, self._post_save, self._scratch = (
@@ -32,9 +34,33 @@ class Saver:
             post_save,
             scratch,
         )
-        self._on_save = on_save
+        self.on_save = on_save
         self._ids = uuid.uuid4() if ranks.size == 1 else ranks.on_first(uuid.uuid4)
         self.committer = Committer(context, ranks, after_commit=post_save.request)
+        self._drain: Background | None = None
+
+    @property
+    def drain(self) -> Background:
+        """The thread that copies from the fast tier to the durable one, while later saves go on."""
+        self._drain = self._drain or Background("trainkeep-drain")
+        return self._drain
+
+    def wait(self, timeout: float | None = None) -> None:
+        """Wait until every save so far has reached its last tier."""
+        began = time.monotonic()
+        self.committer.wait(timeout)
+        if self._drain:
+            self._drain.drain(timeout and max(timeout - (time.monotonic() - began), 0))
+
+    def stop(self) -> None:
+        self.committer.stop()
+        if self._drain:
+            self._drain.stop()
+
+    def free_uri(self, directory: str, step: int, checkpoint: str) -> str:
+        """A collective: where a checkpoint of our own format will lie."""
+        context = self._context
+        return self._ranks.on_first(lambda: layout.free_uri(context, directory, step, checkpoint))
 
     def new_id(self) -> str:
         """Return a new checkpoint id that is the same on every rank, without communication."""
@@ -48,15 +74,18 @@ class Saver:
         return layout.staging(directory, self._context) / name
 
     def discard_unfinished(self, directory: str) -> None:
-        """Remove what saves that were cut short have left in staging."""
-        if self._ranks.is_first and not is_s3(directory):
+        """Remove what saves that were cut short have left in staging, or on S3."""
+        if self._ranks.is_first and is_s3(directory):
+            context, notes = self._context, uploads.unfinished(self._context)
+            self._post_save.in_background(lambda: uploads.clean_up(context, directory, notes))
+        elif self._ranks.is_first:
             self._post_save.discard(list(layout.staging(directory, self._context).glob("*")))
 
     def commit(
         self, checkpoint: Checkpoint, draft: Draft, blocking_seconds: float | None, **fields: Any
     ) -> None:
         """The state in memory must still be the one that was saved."""
-        fields |= self._on_save(checkpoint)
+        fields |= self.on_save(checkpoint)
         self.committer.commit(checkpoint, draft, {"blocking_seconds": blocking_seconds, **fields})
 
     def before_writing(self, uri: str) -> None:

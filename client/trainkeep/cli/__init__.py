@@ -6,6 +6,7 @@ the `trainkeep.commands` entry points.
 """
 
 import argparse
+import gc
 import importlib
 import os
 import sys
@@ -15,21 +16,36 @@ from trainkeep._version import __version__
 from trainkeep.errors import TrainkeepError
 
 _LIBRARY_COMMANDS = (
+    "accept",
+    "alias",
+    "archive",
+    "checkpoints",
+    "delete",
+    "descendants",
     "diagnose",
     "diff",
     "inspect",
+    "metrics",
     "nodes",
     "plan",
+    "pull",
+    "relocate",
+    "resolve",
     "resume",
     "run",
     "scan",
     "selfcheck",
+    "slurm",
+    "storage",
+    "supervise",
     "verify",
 )
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run one command and return its exit status."""
+    # At Python's default of 700, a fifth of start-up goes to searching new modules for garbage.
+    gc.set_threshold(10_000)
     arguments = list(sys.argv[1:] if argv is None else argv)
     commands = {name: f"{__name__}.{name}" for name in _LIBRARY_COMMANDS}
     name = arguments[0] if arguments else ""

@@ -8,6 +8,7 @@ from trainkeep.reliability import (
     DEFAULT_OBJECTIVE,
     HOUR,
     PUBLISHED_DEFAULTS,
+    JobSpares,
     Plan,
     PlanError,
     plan_job,
@@ -26,6 +27,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
         ("--save", "how long a checkpoint blocks training, such as 30s"),
         ("--recovery", "from a failure to training again, such as 60m"),
         ("--repair", "mean time for which a failed node stays out; sizes the spares"),
+        ("--time-limit", "how long one allocation lasts; sizes the job's own --spares"),
+        ("--requeue", "how long the job waits for new nodes once it has no spare left"),
         ("--interval", "training time between checkpoints (default: Daly's)"),
     ):
         parser.add_argument(flag, type=_duration, metavar="TIME", help=meaning)
@@ -77,8 +80,18 @@ def _describe(plan: Plan) -> str:
         "expected ETTR": f"{plan.expected_ettr:.1%}, "
         f"losing {plan.lost_gpu_hours_a_day:,.0f} GPU-hours a day",
         "spares (P99)": f"{plan.spares:,}, assuming {plan.spares_assume}",
+        "--spares": _job_spares(plan.job_spares),
     }
     return "\n".join(f"{name:<15}{value}" for name, value in rows.items())
+
+
+def _job_spares(advice: JobSpares) -> str:
+    if not advice.spares:
+        return "0: an idle node in this job would cost more than the waiting that it saves"
+    return (
+        f"{advice.spares:,} in the job, costing {advice.cost_gpu_hours_a_day:,.0f} GPU-hours a day "
+        f"and saving {advice.saved_gpu_hours_a_day:,.0f}"
+    )
 
 
 def _flag(name: str) -> str:

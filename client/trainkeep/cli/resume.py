@@ -9,10 +9,11 @@ import json
 import sys
 from dataclasses import asdict
 
-from trainkeep.api.errors import NoSafeCheckpoint
+from trainkeep.api.errors import NoSafeCheckpoint, ResumeUndecided
 from trainkeep.checkpointing.loading import choose_for_command
 from trainkeep.hostlist import expand
 from trainkeep.launcher.command_line import add_resume_options, make_resolver, open_context
+from trainkeep.launcher.watcher import holds_saves
 
 ERROR_STATUS = 2
 
@@ -36,6 +37,11 @@ def run(args: argparse.Namespace) -> int:
     except NoSafeCheckpoint as error:
         print(f"trainkeep resume: {error}", file=sys.stderr)
         return 1
+    if point is None and args.checkpoint_dir and holds_saves(args.checkpoint_dir):
+        raise ResumeUndecided(
+            f"No checkpoint is on record for run {args.run}, yet {args.checkpoint_dir} holds some. "
+            "Register them with `trainkeep scan`."
+        )
     if point is None:
         print(f"trainkeep resume: Run {args.run} has no checkpoint yet.", file=sys.stderr)
         return 3

@@ -1,32 +1,26 @@
 """Run any trainer as an attempt of a run, with the resume point in its environment.
 
 The command finds TRAINKEEP_RESUME_FROM and TRAINKEEP_RESUME_STEP, which are empty for a new run.
-If it crashes, an incident is filed with the end of its output. The exit status is the command's;
-if it is not started, that of `trainkeep resume` (1 or 2), or 126 or 127 as in a shell.
+If it crashes, an incident is filed with the end of its output. The exit status is the command's,
+or 1 if a guard stopped it; if it is not started, that of `trainkeep resume` (1 or 2), or 126 or
+127 as in a shell.
 """
 
 import argparse
 import os
 import shutil
 import sys
-import time
-from contextlib import nullcontext
-from typing import Any
 
-from trainkeep.api import clock
 from trainkeep.api.errors import NoSafeCheckpoint, StartRefused
-from trainkeep.api.run_context import RunContext
 from trainkeep.api.run_name import find_run_name
 from trainkeep.discovery.hard_links import DEFAULT_LIMIT
-from trainkeep.distributed import launch
 from trainkeep.drill import current_drill
 from trainkeep.errors import TrainkeepError
-from trainkeep.launcher import watcher
+from trainkeep.launcher import log_guards
 from trainkeep.launcher.command_line import add_resume_options, open_context
-from trainkeep.launcher.wrapper import run_command
-from trainkeep.launcher.wrapper_end import report_end
+from trainkeep.launcher.orders import Orders
+from trainkeep.launcher.wrapped_attempt import WrappedAttempt
 from trainkeep.launcher.wrapper_start import plan_start
-from trainkeep.training import handover
 
 ERROR_STATUS = 2
 
@@ -48,14 +42,33 @@ def configure(parser: argparse.ArgumentParser) -> None:
         help="under --watch, keep up to N pinned or last safe checkpoints by hard link when the "
         f"trainer rotates them away (default {DEFAULT_LIMIT})",
     )
+    parser.add_argument(
+        "--log-guards",
+        type=_guard_mode,
+        default=os.environ.get(log_guards.VARIABLE) or "on",
+        metavar="|".join(log_guards.MODES),
+        help="guard the losses that the command prints; armed, every finding stops it "
+        f"(default: {log_guards.VARIABLE}, or on)",
+    )
     add_resume_options(parser, default_wait=60)
+    # How `trainkeep supervise` starts a wrapper, which then takes its orders on standard input.
+    parser.add_argument("--supervised", action="store_true", help=argparse.SUPPRESS)
     parser.add_argument("command", nargs=argparse.REMAINDER, metavar="-- COMMAND")
 
 
-def run(args: argparse.Namespace) -> int:
-    command = args.command[1:] if args.command[:1] == ["--"] else args.command
+def _guard_mode(text: str) -> str:
+    if text not in log_guards.MODES:
+        raise argparse.ArgumentTypeError(f"{text!r} is none of {', '.join(log_guards.MODES)}")
+    return text
+
+
+def check_command(args: argparse.Namespace) -> int:
+    """Leaves the command alone in `args.command`. Returns a shell's status if it cannot be run."""
+    args.command = command = args.command[1:] if args.command[:1] == ["--"] else args.command
     if not command:
-        raise TrainkeepError("Name a command: trainkeep run --run NAME -- COMMAND")
+        raise TrainkeepError("Name a command after the options: -- COMMAND")
+    if args.watch and not args.checkpoint_dir:
+        raise TrainkeepError("--watch needs --checkpoint-dir.")
     if not shutil.which(command[0]):
         found = os.sep in command[0] and os.access(command[0], os.F_OK)
         print(
@@ -63,12 +76,21 @@ def run(args: argparse.Namespace) -> int:
             file=sys.stderr,
         )
         return 126 if found else 127
+    return 0
+
+
+def run(args: argparse.Namespace) -> int:
+    if status := check_command(args):
+        return status
+    command = args.command
     if drill := current_drill():
         os.execvpe(command[0], command, {**os.environ, "TRAINKEEP_RESUME_FROM": drill.checkpoint})
-    name = find_run_name(args.run, how_to_give="pass --run")
-    if args.watch and not args.checkpoint_dir:
-        raise TrainkeepError("--watch needs --checkpoint-dir.")
+    if args.supervised:
+        context = open_context(args.run, args)
+        orders = Orders(context)
+        return WrappedAttempt(context, orders.plan, orders).run(args, command)
 
+    name = find_run_name(args.run, how_to_give="pass --run")
     context = open_context(name.name, args)
     try:
         plan = plan_start(context, name, args)
@@ -78,30 +100,4 @@ def run(args: argparse.Namespace) -> int:
     except StartRefused as error:
         print(f"trainkeep run: {error}", file=sys.stderr)
         return 1
-    return _supervise(context, args, command, plan)
-
-
-def _supervise(
-    context: RunContext, args: argparse.Namespace, command: list[str], plan: dict[str, Any]
-) -> int:
-    is_leader = launch.place_in_launch()[0] == 0
-    context.reporter.attempt = attempt = plan["environment"]["TRAINKEEP_ATTEMPT"]
-    context.reporter.start()
-    notes = handover.Handover.of(context.home, attempt)
-    environment = {**os.environ, **plan["environment"], handover.VARIABLE: str(notes.path)}
-    if context.client and context.client.offset.seconds is not None:
-        environment[clock.OFFSET_VARIABLE] = str(context.client.offset.seconds)
-    if args.checkpoint_dir:
-        environment["TRAINKEEP_SPOOL_DIR"] = str(context.home.parent)
-    watches = args.watch and is_leader
-    if watches:
-        context.reporter.flush(10.0)  # The watcher names the attempt, so the server must know it.
-    time.sleep(plan["delays"].get(launch.node_name(), 0))
-    watching = watcher.watching(args.checkpoint_dir, context.run, args.keep, environment)
-    with watching if watches else nullcontext():
-        ending = run_command(command, environment)
-        report_end(context, ending, command, notes.read(), is_leader=is_leader)
-    context.reporter.close()
-    if is_leader:
-        notes.path.unlink(missing_ok=True)
-    return ending.status
+    return WrappedAttempt(context, plan).run(args, command)

@@ -70,6 +70,11 @@ def run(args: argparse.Namespace) -> int:
         registrar.sweep()
     if not args.watch:
         _say(registrar.summary())
+    if saves := registrar.unregistered_saves():
+        raise TrainkeepError(
+            f"{args.directory} is not empty: {saves[0]!r} looks like a checkpoint, and cannot be "
+            "registered by a scan. Register it with `POST checkpoints/`, or move it away."
+        )
     return 1 if registrar.refusals else 0
 
 

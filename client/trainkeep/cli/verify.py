@@ -67,7 +67,7 @@ def _as_text(report: "Report") -> str:
         place = ": ".join(filter(None, (finding.file, finding.tensor)))
         lines.append(f"{finding.severity} [{finding.code}] {place}".rstrip())
         lines.append(f"    {finding.message}")
-        if "accept this finding" in finding.message and finding.severity != "info":
+        if finding.basis == "plausibility":
             lines.append(f"    Key: {finding.key}")
     summary = f"{report.status}: {report.uri}"
     if report.files:

@@ -1,19 +1,23 @@
 """Traces a job's first failure back to its root cause."""
 
 import re
-from datetime import timedelta
-from itertools import pairwise
-from statistics import median
 
 from trainkeep.causes import HARDWARE_CAUSES
 from trainkeep.diagnose.events import Event
+from trainkeep.diagnose.loss_trends import ROSE
 from trainkeep.diagnose.signatures import Signature
+from trainkeep.diagnose.silence import silent_beside_monitor, silent_until_limit
 from trainkeep.diagnose.timeline import FAILURES
+from trainkeep.diagnose.trends import SLIGHTLY_SLOWED
 
-_SILENT = Signature("silent-until-limit", "", "hang", "No step was logged before the time limit")
-_ONE_GPU = Signature("xid-recurs", "", "gpu", "Kernels of several jobs fault on one GPU only")
+_ONE_GPU = Signature(
+    "xid-recurs", "", "gpu", "Kernels of several jobs fault on one GPU only", sure=False
+)
 _XID_PLACE = re.compile(r"Xid \(([^)]{0,40})\): \d+, pid=(\d+)")
-_LONG_SILENCE = timedelta(minutes=30)
+# Worth reporting by themselves, but too slight to have stopped a job.
+_SLIGHT = (ROSE, SLIGHTLY_SLOWED)
+# What a launch can leave behind for the next one to trip over.
+_PERSISTENT = HARDWARE_CAUSES | {"storage"}
 
 
 def explain(events: list[Event], earlier: list[Event]) -> list[Event]:
@@ -22,11 +26,11 @@ def explain(events: list[Event], earlier: list[Event]) -> list[Event]:
     `earlier` are events of an attempt before, which count only as explanations.
     """
     first = next((e for e in events if e.role in FAILURES and e.role != "echo"), None)
-    first = first or next((e for e in events if e.role == "echo"), None)
+    first = first or _first_echo(events)
     if not first:
         # A slowdown only shows that something is wrong; another line may name the cause.
         warnings = [event for event in events if event.role == "warning"]
-        return sorted(warnings, key=_doubt)[:1]
+        return sorted(warnings, key=_doubt)[:1] or silent_beside_monitor(events)
     chain, known = [first], earlier + events
     timed_out = {event.writer_rank for event in events if event.role == "timeout"}
     while True:
@@ -37,19 +41,38 @@ def explain(events: list[Event], earlier: list[Event]) -> list[Event]:
             for index, event in enumerate(known)
             if event not in chain
             and _explains(event, effect)
+            and (index >= len(earlier) or _outlives_restart(event, effect))
             and (index < place or not _is_aftermath(event, effect, timed_out))
         ]
         if not candidates:
-            return chain + (_silence(effect, events) or _recurrence(effect, known))
+            ended = effect.cause == "preemption" or effect.role == "echo"
+            watched = silent_beside_monitor(events[: events.index(first)]) if ended else []
+            silent = silent_until_limit(effect, events) or watched
+            return chain + (silent or _recurrence(effect, known))
         chain.append(min(candidates, key=_doubt))
 
 
+def _first_echo(events: list[Event]) -> Event | None:
+    """In one output the order of the lines decides, as the scheduler may use another zone."""
+    echoes = [event for event in events if event.role == "echo"]
+    if len({(event.file, event.section) for event in echoes}) == 1:
+        return min(echoes, key=lambda event: event.line)
+    return next(iter(echoes), None)
+
+
+def _outlives_restart(event: Event, effect: Event) -> bool:
+    """Whether a fault from before a restart can be what the next start failed on."""
+    return event.cause in _PERSISTENT and effect.cause in _PERSISTENT | {"checkpoint"}
+
+
 def _vague(event: Event) -> bool:
-    return event.signature.id == "steps-slowed" or event.cause == "hang"
+    return event.signature.id in ("steps-slowed", SLIGHTLY_SLOWED.id) or event.cause == "hang"
 
 
 def _explains(event: Event, effect: Event) -> bool:
     if not event.signature.names_cause or event.signature.id == effect.signature.id:
+        return False
+    if event.signature in _SLIGHT:
         return False
     # A match on keywords alone is too weak to overrule a line that names a cause itself.
     telling = effect.cause not in ("unknown", "hang") or effect.signature.explained_by
@@ -88,24 +111,9 @@ def _doubt(event: Event) -> int:
     return by_role + 2 * (event.cause == "fail_slow") + 2 * _vague(event)
 
 
-def _silence(end: Event, events: list[Event]) -> list[Event]:
-    """Detect a hang: the job reached its time limit long after its last step."""
-    steps = [event for event in events if event.role == "progress" and event.time]
-    times = sorted({event.time for event in steps if event.time})
-    if end.signature.id != "time-limit" or not end.time or len(times) < 2:
-        return []
-    pace = median((later - earlier).total_seconds() for earlier, later in pairwise(times))
-    gap = (end.time - times[-1]).total_seconds()
-    # The job and the scheduler may write their times in different zones.
-    zones_apart = gap % 1800 <= min(2 * pace + 60, 300)
-    if gap < max(_LONG_SILENCE.total_seconds(), 10 * pace) or zones_apart:
-        return []
-    return [steps[-1].read_as(_SILENT)]
-
-
 def _recurrence(root: Event, events: list[Event]) -> list[Event]:
     """Detect a bad GPU: it fails under one process after another, whereas a bug hits any GPU."""
-    faults = [event for event in events if event.signature.id == "xid-application"]
+    faults = [event for event in events if event.signature.id in ("xid-application", "xid-restart")]
     places = [(e.writer, *m.groups()) for e in faults if (m := _XID_PLACE.search(e.text))]
     gpus, processes = {place[:2] for place in places}, {place[2] for place in places}
     if root.cause in ("software", "unknown") and len(gpus) == 1 and len(processes) >= 3:

@@ -46,6 +46,10 @@ class Diagnosis:
     # The job went on training after the fault.
     recovered: bool = False
     xids: tuple[Xid, ...] = ()
+    # A specific message proves the cause and, if one is named, the node.
+    sure: bool = False
+    # The same of the cause alone, for a caller that knows whose log it is.
+    cause_is_sure: bool = False
 
     def to_dict(self) -> dict[str, Any]:
         """Return the form that `trainkeep diagnose --json` prints."""

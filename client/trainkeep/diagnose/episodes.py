@@ -58,7 +58,7 @@ def split_episodes(events: Iterable[Event]) -> list[Episode]:
             del own[-1][_EVENTS_AT_EACH_END]
         own[-1].append(event)
     episodes = [
-        Episode(host, judge([Scan(group, {}, [])]), group)
+        Episode(host, judge([Scan(group, [], [])]), group)
         for host, own in groups.items()
         for group in own
     ]

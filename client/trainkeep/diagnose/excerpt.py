@@ -1,5 +1,6 @@
 """The lines of a log that are read one by one, and the events in them."""
 
+import re
 from collections import defaultdict
 from collections.abc import Iterator
 from datetime import datetime
@@ -24,6 +25,11 @@ _OPTIONAL = ("software", "unknown", "checkpoint", "dataloader")
 _EXCEPTIONS = ("exception", "exception-relayed")
 # Roles that are less informative than a line's topic.
 _VAGUE = ("handled", "routine")
+# The ranks of a pipeline's stages do different work, so their times cannot be compared.
+_STAGES = re.compile(r"pipeline.(?:model.)?parallel.(?:size|degree)[ .:=]+(?:[2-9]|[1-9]\d)")
+# A longer line that does not begin with an alarm is prose, such as a model's output.
+_LONGEST_COMPLAINT = 1000
+_START_UP_LINES = 2
 
 
 class Hit(NamedTuple):
@@ -50,14 +56,16 @@ class Excerpt:
                 section = (position, host or self._file_host)
             self._sections.append(section)
 
-    def events(self, catalogue: Catalogue) -> list[Event]:
+    def events(self, catalogue: Catalogue, sample: list[Line]) -> list[Event]:
         """Return the events; of a signature that floods the log, the first and the last few."""
         found: dict[str, list[Hit]] = defaultdict(list)
         for hit in _near_failures(list(self.hits(catalogue)), self._lines):
             found[hit.signature.id].append(hit)
         chosen = sorted((hit for own in found.values() for hit in _ends(own)), key=lambda h: h[0])
         events = [(hit.position, self.event(hit)) for hit in chosen]
-        for position, signature, node, rank in find_trends(self._lines):
+        staged = any(_STAGES.search(line.text) for line in self._lines if "aralle" in line.text)
+        trends = find_trends(self._lines, sample, _last_start(chosen), comparable=not staged)
+        for position, signature, node, rank in trends:
             event = self.event(Hit(position, signature, signature.role))
             event.accused, event.accused_rank = node, rank
             events.append((position, event))
@@ -97,6 +105,8 @@ class Excerpt:
             return None
         if not raised and position and FRAME.search(self._lines[position - 1].text[:600]):
             return None  # Source code, as a traceback quotes it.
+        if not raised and len(text) > _LONGEST_COMPLAINT and not alarms(text[:200]):
+            return Hit(position, best, "benign") if best else None
         topic = self._topic(position, text, raised)
         if raised and (topic is None or topic.cause == "unknown"):
             topic = self._topic_nearby(position)
@@ -183,6 +193,13 @@ class Excerpt:
         return next(filter(None, found), None)
 
 
+def _last_start(hits: list[Hit]) -> int:
+    """Return the position at which the last start that did any training begins."""
+    trained = max((hit.position for hit in hits if hit.role == "progress"), default=0)
+    starts = (hit.position for hit in hits if hit.role in ("launch", "restart"))
+    return max((position for position in starts if position < trained), default=0)
+
+
 def _read_groups(event: Event) -> None:
     matches = compile_pattern(event.signature.pattern).finditer(event.text.encode())
     for match in islice(matches, 5):
@@ -199,7 +216,14 @@ def _read_groups(event: Event) -> None:
 def _near_failures(hits: list[Hit], lines: list[Line]) -> list[Hit]:
     """Drop a job's keyword-only matches, unless a failure or the end of the log follows soon."""
     kept, failed, went_on, end = [], False, False, len(lines)
+    starting = 0
     for hit in reversed(hits):
+        text = lines[hit.position].text
+        starting += hit.signature.id == "start-up" and "wandb" not in text
+        # A program that complains, and then goes on starting up, has coped.
+        coped = not failed and starting >= _START_UP_LINES and "Traceback" not in text
+        if hit.signature.id == "error" and coped:
+            hit = hit._replace(role="benign")
         if hit.role in FAILURES:
             end, failed = hit.position, True
         went_on = not failed and (went_on or hit.role in _BACKGROUND)

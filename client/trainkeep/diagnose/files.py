@@ -26,14 +26,22 @@ def open_logs(paths: Iterable[str | os.PathLike[str]]) -> Iterator[tuple[str, Bi
                 yield str(path), stream
 
 
-def _within(directory: Path) -> list[Path]:
-    found = sorted(
+def files_within(directory: Path) -> list[Path]:
+    """Every file below `directory` that is not hidden."""
+    return sorted(
         path
         for path in directory.rglob("*")
         if path.is_file()
-        and path.suffix not in _NOT_LOGS
         and not any(part.startswith(".") for part in path.relative_to(directory).parts)
     )
+
+
+def may_be_a_log(path: Path) -> bool:
+    return path.suffix not in _NOT_LOGS
+
+
+def _within(directory: Path) -> list[Path]:
+    found = list(filter(may_be_a_log, files_within(directory)))
     if not found:
         raise LogError(f"{directory} holds no log files")
     return found

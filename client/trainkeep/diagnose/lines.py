@@ -13,13 +13,17 @@ _TIME_KEYS = ("time", "timestamp", "ts", "@timestamp", "asctime", "__REALTIME_TI
 FRAME = re.compile(r'File "[^"]*", line \d+, in ')
 _COLUMN = re.compile(r"(?i)\b(?:host|node|rank|gpu|index|step|iter|epoch|jobid)")
 _VALUE = re.compile(r"(?<![A-Za-z])\d")
-_NO_DIGITS = str.maketrans("123456789", "000000000")
+_NO_DIGITS = {digit: str.maketrans("0123456789", digit * 10) for digit in "01"}
 _BAR_END = re.compile(r"(?:it/s|s/it)(?:, [^\[\]]{0,300})?\](?=[\w\[{/])")
 # What launchers and log collectors put in front of each line.
 _RELAYED = re.compile(
     r"(?:\[?\d{4}-\d\d-\d\d[T ][\d:.,]{8,18}(?:Z|[+-]\d\d:?\d\d)?\]?(?: std(?:out|err) [FP])?\s"
     r"|\[(?:rank|default)\d+\]: ?|\[\d+,\d+\]<std(?:out|err)>:|\([^()]{1,80}pid=[^()]{1,80}\) "
     r"| {0,4}\d{1,5}: )+"
+)
+_SOURCE_FILE = re.compile(r"""\.(?:py|cc|cpp|cu|cuh|c|h|hpp|go|rs|sh)(?:[:(]\d|", line |: line )""")
+_SOURCE_PATH = re.compile(
+    r"(?<![\w.+@/-])[\w.+@/-]{0,400}/(?P<name>[\w+-]{1,100}" + f"(?={_SOURCE_FILE.pattern}))"
 )
 _RULE = re.compile(r"[-=+| ]+")
 _ESCAPED_COLOUR = re.compile(r"\x1b\[[0-9;]{0,40}[A-Za-z]")
@@ -38,15 +42,24 @@ class Line(NamedTuple):
 
 
 def searchable(text: str) -> bytes:
-    """A line and, if it was relayed, the line as first written, for patterns that begin with ^."""
+    """A line and, if it was relayed, the line as first written, for patterns that begin with ^.
+
+    Source files lose their directories, whose names say nothing of what went wrong.
+    """
+    text = _SOURCE_PATH.sub(_file_name, text) if _SOURCE_FILE.search(text) else text
     prefix = _RELAYED.match(text)
     body = text[prefix.end() :] if prefix else ""
     return (f"{text}\n{body}" if body else text).encode()
 
 
-def shape_of(text: str) -> str:
+def _file_name(path: re.Match[str]) -> str:
+    # Only its path tells that a message is Gloo's.
+    return ("gloo/" if "gloo/transport/" in path[0] else "") + path["name"]
+
+
+def shape_of(text: str, digit: str = "0") -> str:
     """Return a line's form without its digits, as a cache key: most lines differ only in digits."""
-    return text.translate(_NO_DIGITS)
+    return text.translate(_NO_DIGITS[digit])
 
 
 def split_lines(block: bytes, first: int) -> Iterator[Line]:

@@ -1,7 +1,7 @@
 """Which machine and rank wrote a line."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from functools import lru_cache
 from pathlib import PurePath
 
@@ -139,19 +139,21 @@ def file_origin(name: str | None) -> tuple[str | None, int | None]:
     return stem if named else None, int(rank[rank.lastindex or 0]) if rank else None
 
 
-def placements(lines: Iterable[Line]) -> dict[int | str, str]:
-    """Return the host of each rank and IP address, as far as the lines tell; the latest wins."""
-    hosts: dict[int | str, str] = {}
+def placements(lines: Iterable[Line]) -> list[tuple[int | str, str]]:
+    """Return each rank and IP address with its host, as far as the lines tell; the latest last."""
+    return list(reversed(dict.fromkeys(reversed(list(_placements(lines))))))
+
+
+def _placements(lines: Iterable[Line]) -> Iterator[tuple[int | str, str]]:
     summary_host = None
     for line in lines:
         text = line.text[:_PREFIX_LENGTH]
         if match := _SUMMARY_HOST.search(text):
             summary_host = match[1]
         elif summary_host and (match := _SUMMARY_RANK.search(text)):
-            hosts[int(match[1])] = summary_host
+            yield int(match[1]), summary_host
         elif "NCCL INFO" in text and (match := _INTERFACE.search(text)):
             if host := host_of(line):
-                hosts[match[1]] = host
+                yield match[1], host
         elif (rank := rank_of(line)) is not None and (host := host_of(line)):
-            hosts[rank] = host
-    return hosts
+            yield rank, host

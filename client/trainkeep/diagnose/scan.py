@@ -23,6 +23,9 @@ _SIGNATURE_BLOCKS = 2
 _QUIET_BLOCKS = 2
 _ESCAPES = ((b"\\n", b"\n\n"), (b'\\"', b'"'), (b"\\u003c", b"<"), (b"\\u003e", b">"))
 _MAX_XIDS = 1000
+# For the trend of the loss: the start of every nth block, with n doubled as the log grows.
+_SAMPLES = 32
+_SAMPLE_BYTES = 4096
 _XID = re.compile(rb"Xid \((?:PCI:)?([0-9A-Fa-f:.]{4,16})[^)\n]{0,30}\): (\d{1,6})")
 
 Block = tuple[int, int, bytes]  # Its place among the blocks, its first line's number, its text.
@@ -33,7 +36,7 @@ class Scan:
     """What one log holds."""
 
     events: list[Event]
-    hosts: dict[int | str, str]
+    hosts: list[tuple[int | str, str]]
     xids: list[Xid]
 
 
@@ -64,10 +67,15 @@ def scan(
     tail: deque[Block] = deque(maxlen=_END_BLOCKS)
     sightings: dict[str, _Sightings] = defaultdict(_Sightings)
     xids: dict[tuple[str, int, str], Xid] = {}
-    number = 1
+    samples: list[Block] = []
+    number = stride = 1
     for index, text in enumerate(read_blocks(log, limit, encoding=encoding)):
         block = (index, number, text)
         (head if index < _END_BLOCKS else tail).append(block)
+        if index % stride == 0:
+            samples.append((index, number, text[: text.rfind(b"\n", 0, _SAMPLE_BYTES) + 1]))
+            if len(samples) > _SAMPLES:
+                samples, stride = samples[::2], 2 * stride
         for signature in catalogue.matching(_unescaped(text)):
             sightings[signature.id].add(block)
         if b"X" in text and b"Xid (" in text:
@@ -79,7 +87,8 @@ def scan(
         kept.update((block[0], block) for block in (*seen.first, *seen.episodes, *seen.latest))
     lines = [line for _, first, text in sorted(kept.values()) for line in split_lines(text, first)]
     excerpt = Excerpt(lines, name, now)
-    return Scan(excerpt.events(catalogue), origins.placements(lines), list(xids.values()))
+    sample = [line for _, first, text in samples for line in split_lines(text, first)]
+    return Scan(excerpt.events(catalogue, sample), origins.placements(lines), list(xids.values()))
 
 
 def _unescaped(text: bytes) -> bytes:

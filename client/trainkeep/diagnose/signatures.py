@@ -35,6 +35,7 @@ ROLES = (
     "notice",  # Explains symptoms, but alone is not a fault.
     "echo",  # Follows any failure, so says only that there was one.
     "handled",  # The error on the same line was caught: it becomes a warning.
+    "launch",  # Written once by each launch, so a second one begins another.
     "restart",  # The job was started again.
     "finish",  # The job ended well.
     "progress",  # A training step was done.
@@ -74,6 +75,8 @@ class Signature:
     fallback: bool = False
     # Also seen while a job is torn down, so it explains no failure that came before it.
     teardown: bool = False
+    # Whether the line proves its cause; by default, for the role `fault`.
+    sure: bool | None = None
 
     def __post_init__(self) -> None:
         if self.role not in ROLES:
@@ -91,6 +94,12 @@ class Signature:
         if self.local is None:
             return self.cause in HARDWARE_CAUSES or self.cause == "host_oom"
         return self.local
+
+    @property
+    def proves_cause(self) -> bool:
+        if self.sure is None:
+            return self.role == "fault" and not self.fallback and self.cause != "unknown"
+        return self.sure
 
     def check(self) -> None:
         """Raise `SignatureError` unless every pattern is one that can be used."""
@@ -184,7 +193,7 @@ def signature_from(table: dict[str, Any]) -> Signature:
         texts = value if isinstance(value, list) else [value]
         if key not in Signature.__dataclass_fields__:
             raise SignatureError(f"{key!r} is not a field of a signature")
-        if key in ("local", "fallback", "teardown"):
+        if key in ("local", "fallback", "teardown", "sure"):
             if not isinstance(value, bool):
                 raise SignatureError(f"{key} must be true or false")
             fields[key] = value

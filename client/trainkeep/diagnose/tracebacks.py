@@ -18,6 +18,7 @@ _FRAME = re.compile(
     r"|(?:^|[ │])(?P<file2>[^ │]+\.pyx?|<ipython[\w-]+>)(?::\d+,?)? in (?P<function2>[\w<>.]+)"
 )
 _INSTALLED = re.compile(r"^.*/(?:(?:site|dist)-packages|lib(?:64)?/python[\d.]+)/")
+_SCRIPT = re.compile(r'File "(/[^"]*)/[^"/]*", line 0, in (?:<module>|main)$')
 _WRITER = re.compile(r"\[(?:rank|default) ?\d+\]|^ *\d+: |\[\d+,\d+\]<std|pid=\d+")
 _ENDS_MESSAGE = re.compile(
     r'Traceback \(|File "|During handling|above exception|\d\d:\d\d:\d\d|\wError: |WARN|Warning'
@@ -54,10 +55,20 @@ def context(lines: Sequence[Line], position: int) -> Context:
         found.append(text)
         if _HEAD in text:
             before = list(islice(above, _NEXT_TO))[::-1]
-            return Context(before[-1:] + found[::-1], [t for t in before if "WARN" not in t])
+            return Context(
+                before[-1:] + _relative(found[::-1]), [t for t in before if "WARN" not in t]
+            )
         if not (reach := reach - 1):
             break
-    return Context(found[::-1], [])
+    return Context(_relative(found[::-1]), [])
+
+
+def _relative(texts: list[str]) -> list[str]:
+    """Drop from each frame the place where the program is kept, such as /data or /checkpoint."""
+    script = next(filter(None, map(_SCRIPT.match, texts)), None)
+    home = f"{re.escape(script[1])}|" if script else ""
+    place = re.compile(rf'^File "(?:{home}/[^/"]+)/')
+    return [place.sub('File "/', text) for text in texts]
 
 
 def continuation(lines: Sequence[Line], position: int) -> list[str]:

@@ -1,40 +1,25 @@
 """Faults that show only over time: a loss that diverges, steps that slow, a starved GPU."""
 
 import re
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from functools import lru_cache
-from itertools import pairwise, takewhile
+from itertools import pairwise
 from statistics import median
 
-from trainkeep.diagnose.lines import Line, shape_of
+from trainkeep.diagnose.lines import Line
+from trainkeep.diagnose.loss_trends import loss_trends
 from trainkeep.diagnose.outliers import Finding, compare_peers
+from trainkeep.diagnose.series import Reading, Series, lasting_rise, latest_run
 from trainkeep.diagnose.signatures import Signature
 
 _RECENT_LINES = 600
 _NUMBER = r"(?<![\d.])(\d{1,40}(?:\.\d{1,20})?(?:e[+-]?\d{1,2})?)"
 _IS = r"""(?: ?\((?:ms|s)\))?['"]?\s{0,4}[:= ]\s{0,4}['"]?"""
-_LOSS = re.compile(
-    r"(?<![a-z_/])(?<!val )(?<!eval )"
-    r"(?:(?:train|training|lm|total|avg|mean|step|batch|reduced_train)[_/])?"
-    rf"loss(?:[_/](?:total|train|all|step)| is)?{_IS}{_NUMBER}"
-)
-_STEP_TIME = re.compile(
-    r"(?:(?:step|iter|iteration|batch)(?:[_ /-]?(?:time|ms)(?:_m?s)?|[_ /-]s\b)"
-    r"|time per iteration|\bdt"
-    rf"|(?:sec|s|ms|time)[/_](?:per_)?(?:step|iter)){_IS}{_NUMBER}"
-    rf"|{_NUMBER} ?(?:m?s|secs?|seconds)(?:/| per )(?:it|step|batch)"
-)
-_RATE = re.compile(
-    r"(?:(?:tok(?:ens)?|samples|examples|img|images|step)(?:/s|/sec|[_ ]per[_ ]sec(?:ond)?)"
-    rf"(?:/gpu)?|tflops|throughput|\b(?:tps|wps|mfu)){_IS}{_NUMBER}"
-    rf"|{_NUMBER}k? ?(?:(?:tok(?:ens)?|samples|examples|img|images|it|steps?)/s|tflop)"
-)
 # Either a step's time or the time since the start; only the series tells which.
 _SOME_TIME = re.compile(
     rf"(?<![a-z_])(?<!data )(?:time|elapsed|took)(?:\(s\))?{_IS}{_NUMBER}(?![\d:-])"
     rf"|(?:- |\(){_NUMBER} ?s(?:ec)?(?: -|\))"
 )
-_COUNT = re.compile(r"\b(?:global.step|step|iter|iteration|itr|batch|updates?)\W{1,4}(\d{1,12})\b")
 _CLOCK = re.compile(r"(?<![\d:])(\d\d):(\d\d):(\d\d(?:[.,]\d{1,6})?)")
 _USUAL = re.compile(
     rf"\b(?:was|baseline|expected|normally|normal|usually|usual|previously|down from|up from)"
@@ -47,9 +32,9 @@ _DATA_WAIT = re.compile(
 )
 _FIRST_BATCH = re.compile(r"[\[(] *[01] ?/ ?\d+ ?(?:\( *0%\))?[\])](?!\[)")
 _ANY_TIME = re.compile(rf"(?:(?<!data)(?<!data[_ ])time|compute(?:_m?s)?|total){_IS}{_NUMBER}")
-# Loading and evaluating have paces of their own.
-_NOT_TRAINING = re.compile(r"loading|download|map:|eval|valid|warm|saving|generat|train_runtime")
-
+_NOT_TRAINING = re.compile(r"loading|download|map:|eval|valid|warm|saving|generat")
+_WORD = re.compile(r"(?<![\w.-])[a-z_/]{4,}(?![\w.-])")
+_BATCH_SIZE = re.compile(r"(?:batch.size|seq\w*.?len\w*)\W+(\d+)")
 _COUNTER = re.compile(r"(?i)(?:step|iteration)[ :=]{1,3}(\d+)(?![\d%])")
 # A progress bar's times and an estimate of the time left look like time stamps.
 _TIME_LEFT = re.compile(
@@ -59,84 +44,165 @@ _MINUTE = re.compile(r"(\d\d:\d\d):\d\d")
 _OTHER_WORK = re.compile(r"(?i)eval|valid|sav|checkpoint|upload|generat|sampl|loss")
 
 _STILL = Signature("step-stands-still", "", "hang", "The step stopped advancing", role="warning")
-_DIVERGED = Signature("loss-diverged", "", "numerics", "The loss diverged", role="warning")
 _SLOWED = Signature(
     "steps-slowed", "", "fail_slow", "Steps became slower", "", "warning", local=False
 )
+SLIGHTLY_SLOWED = Signature(
+    "steps-slightly-slowed",
+    "",
+    "fail_slow",
+    "Steady steps became slower",
+    "",
+    "warning",
+    local=False,
+)
 _STARVED = Signature("data-wait", "", "dataloader", "Steps wait for data", role="warning")
 
-Series = list[tuple[int, float]]
+# One slow GPU holds a whole job back by a few percent. Only steady steps can show so little.
+_SLIGHT = 0.05
+_STEADY = 0.015
+_LASTING_SECONDS = 120
 
 
-def find_trends(lines: Sequence[Line]) -> Iterator[Finding]:
-    """Yield the line at which each trend that lasts to the log's end begins."""
-    losses: Series = []
-    paces: Series = []
+def find_trends(
+    lines: Sequence[Line], sample: Sequence[Line], first: int, *, comparable: bool
+) -> Iterator[Finding]:
+    """Yield the line at which each trend that lasts to the log's end begins.
+
+    `sample` is spread over the whole log. What precedes position `first` is of an earlier start.
+    Ranks are `comparable` if they all do the same work. Hosts and GPUs are compared in any case.
+    """
+    start = max(first, len(lines) - _RECENT_LINES)
+    if start >= len(lines):
+        return
+    earlier = _earlier(lines, sample, first, start)
+    readings = latest_run([*((start, line) for line in earlier), *enumerate(lines[start:], start)])
+    yield from loss_trends(readings)
+    recent = [one for one in readings if one.position > start or not earlier]
+    if starved := _starvation(lines, start, recent):
+        yield starved
+        return
+    yield from _standstill(lines)
+    yield from (one for one in compare_peers(lines, start) if comparable or one.rank is None)
+    if (rise := _slowdown(lines, start, recent)) is not None:
+        yield Finding(rise, _SLOWED)
+    elif (rise := _slight_slowdown(recent)) is not None:
+        yield Finding(rise, SLIGHTLY_SLOWED)
+
+
+def _earlier(lines: Sequence[Line], sample: Sequence[Line], first: int, start: int) -> list[Line]:
+    """Some of the losses before the recent lines, which show the level that the run had."""
+    span = range(lines[first].number, lines[start].number)
+    found = {
+        line.number: line
+        for line in (*lines[first:start], *sample)
+        if line.number in span and "oss" in line.text
+    }
+    return [found[number] for number in sorted(found)[:: 1 + len(found) // _RECENT_LINES]]
+
+
+def _starvation(lines: Sequence[Line], start: int, readings: list[Reading]) -> Finding | None:
+    times = {one.position: one.figures.step_seconds for one in readings}
     waits: Series = []
-    steps: list[tuple[int, str]] = []
-    off_pace = None
-    start = max(0, len(lines) - _RECENT_LINES)
     for position in range(start, len(lines)):
-        text = re.sub(r"(?<=\d),(?=\d{3}\b)", "", lines[position].text[:600].lower())
-        if not _has_figures(shape_of(text)):
-            continue
-        if (loss := _value(_LOSS, text)) is not None:
-            losses.append((position, loss))
-            steps.append((position, text))
-        # Steps take longer when the batch grows, so a rate says more than a time.
-        time, rate = _value(_STEP_TIME, text), _value(_RATE, text)
-        if pace := (1 / rate if rate else time):
-            paces.append((position, pace))
-            usual = None if time and rate else _value(_USUAL, text)
-            off_pace = position if usual and pace > 1.3 * (usual if time else 1 / usual) else None
-        if (spread := _SPREAD.search(text)) and float(spread[2]) > 1.5 * float(spread[1]):
-            off_pace = position
+        text = lines[position].text[:600].lower()
         # An epoch's first batch is always waited for.
-        share = _data_share(text, time) if "data" in text else None
-        if share is not None and not _FIRST_BATCH.search(text):
-            waits.append((position, share))
-
-    # A loss near zero can double and still be noise, hence the margin.
-    if (rise := _rise(losses, factor=1.5, margin=1.5)) is not None:
-        yield Finding(rise, _DIVERGED)
-    # No batch is so hard that it alone explains such a last loss.
-    elif len(losses) > 2 and losses[-1][1] > 100 * max(1, *(loss for _, loss in losses[-20:-1])):
-        yield Finding(losses[-1][0], _DIVERGED)
-    # Some trainers write 0 for a loss that is NaN. A loss that really reaches 0 falls gradually.
-    zeros = len(list(takewhile(lambda point: point[1] == 0, reversed(losses))))
-    if 2 <= zeros < len(losses) and losses[-zeros - 1][1] > 0.1:
-        yield Finding(losses[-zeros][0], _DIVERGED)
+        if "data" in text and not _FIRST_BATCH.search(text) and not _NOT_TRAINING.search(text):
+            share = _data_share(text, times.get(position))
+            waits += [] if share is None else [(position, share)]
     starved = len(waits) >= 2 and all(share > 0.3 for _, share in waits[-2:])
     # Workers deliver their batches together, so only one step in several may wait, for long.
     if starved or sum(share > 0.8 for _, share in waits[-12:]) >= 3:
-        yield Finding(next(position for position, share in waits[-20:] if share > 0.3), _STARVED)
-        return
-    yield from _standstill(lines)
-    yield from compare_peers(lines, start)
-    if not paces and off_pace is None:
+        return Finding(next(position for position, share in waits[-20:] if share > 0.3), _STARVED)
+    return None
+
+
+def _slowdown(lines: Sequence[Line], start: int, readings: list[Reading]) -> int | None:
+    paces = _paces(readings)
+    if not paces:
         # These take in evaluation and saving too, so they have to rise further.
-        off_pace = _rise(_unnamed_paces(steps), factor=2, margin=0)
-    if (rise := _rise(paces, factor=1.25, margin=0) or off_pace) is not None:
-        yield Finding(rise, _SLOWED)
+        rise = lasting_rise(_unnamed_paces(readings), factor=2, margin=0)
+    else:
+        rise = lasting_rise(paces, factor=1.25, margin=0)
+    return _stated_slowdown(lines, start, readings) if rise is None else rise
 
 
-@lru_cache(maxsize=1024)
-def _has_figures(shape: str) -> bool:
-    figures = (_LOSS, _STEP_TIME, _RATE, _SPREAD, _DATA_WAIT)
-    return not _NOT_TRAINING.search(shape) and any(figure.search(shape) for figure in figures)
+def _paces(readings: list[Reading]) -> Series:
+    # Steps take longer when the batch grows, so a rate says more than a time.
+    paced = [one for one in readings if one.figures.rate or one.figures.step_seconds]
+    return [
+        (position, 1 / figures.rate if figures.rate else figures.step_seconds or 0)
+        for position, _, figures in _of_one_kind(paced)
+    ]
 
 
-def _unnamed_paces(steps: list[tuple[int, str]]) -> Series:
+def _of_one_kind(readings: list[Reading]) -> list[Reading]:
+    """The commonest kind of line, a bar only if there is no other. Kinds differ in their units."""
+    kinds: dict[object, list[Reading]] = defaultdict(list)
+    lines = [one for one in readings if not one.figures.from_bar]
+    for one in lines or readings:
+        words = one.figures.total if one.figures.from_bar else frozenset(_WORD.findall(one.text))
+        kinds[words].append(one)
+    found = max(kinds.values(), key=len, default=[])
+    return found if lines else _last_pass(found)
+
+
+def _last_pass(bars: list[Reading]) -> list[Reading]:
+    """A bar that has started again may count other work."""
+    steps = [one.figures.step or 0 for one in bars]
+    starts = (index for index in range(1, len(steps)) if steps[index] <= steps[index - 1] / 2)
+    return bars[max(starts, default=0) :]
+
+
+def _stated_slowdown(lines: Sequence[Line], start: int, readings: list[Reading]) -> int | None:
+    """Find a line that gives the usual pace, or the fastest rank's, beside a far worse one."""
+    for position in range(len(lines) - 1, start - 1, -1):
+        text = lines[position].text[:600]
+        if "Rtt" in text and (spread := _SPREAD.search(text.lower())):
+            return position if float(spread[2]) > 1.5 * float(spread[1]) else None
+    for position, text, figures in reversed(readings):
+        time, rate = figures.step_seconds, figures.rate
+        if time or rate:
+            usual = None if time and rate else _value(_USUAL, text)
+            slower = usual and (usual > 1.3 * rate if rate else (time or 0) > 1.3 * usual)
+            return position if slower else None
+    return None
+
+
+def _slight_slowdown(readings: list[Reading]) -> int | None:
+    """Find where steady steps became a little slower at a stroke, and stayed so."""
+    timed = _of_one_kind([one for one in readings if one.figures.step_seconds])
+    if not timed or timed[0].figures.from_bar:
+        return None
+    times = [one.figures.step_seconds or 0 for one in timed]
+    # Where the last level begins.
+    change = len(times) - 1
+    while change > 0 and abs(times[change - 1] / times[-1] - 1) < 2 * _STEADY:
+        change -= 1
+    before, after = times[max(0, change - 20) : change], times[change:]
+    if len(before) < 3 or len(after) < 2:
+        return None
+    level, last_fast, last = median(before), timed[change - 1], timed[-1]
+    steady = sum(abs(time / level - 1) < _STEADY for time in before) > 0.8 * len(before)
+    steps = (last.figures.step or 0) - (last_fast.figures.step or 0)
+    lasts = max(steps, len(after)) * min(after) >= _LASTING_SECONDS
+    same_work = _BATCH_SIZE.findall(last_fast.text) == _BATCH_SIZE.findall(last.text)
+    same_rate = last.figures.rate and last.figures.rate >= (last_fast.figures.rate or 0)
+    slower = median(after) > (1 + _SLIGHT) * level and not same_rate
+    return timed[change].position if steady and slower and lasts and same_work else None
+
+
+def _unnamed_paces(readings: list[Reading]) -> Series:
     """The pace of steps that state none: from a bare `time`, or else from their time stamps."""
-    times = [(at, time) for at, text in steps if (time := _value(_SOME_TIME, text)) is not None]
+    steps = [one for one in readings if one.figures.loss is not None]
+    times = [(at, time) for at, text, _ in steps if (time := _value(_SOME_TIME, text)) is not None]
     if any(later < earlier for (_, earlier), (_, later) in pairwise(times)):
         return times
     marks: dict[int, tuple[int, float]] = {}
-    for position, text in steps:
-        count, clock = _COUNT.search(text), _CLOCK.search(_TIME_LEFT.sub("", text)[:60])
-        if count and clock:
+    for position, text, figures in steps:
+        if figures.step is not None and (clock := _CLOCK.search(_TIME_LEFT.sub("", text)[:60])):
             hours, minutes, seconds = (float(part.replace(",", ".")) for part in clock.groups())
-            marks.setdefault(int(count[1]), (position, 3600 * hours + 60 * minutes + seconds))
+            marks.setdefault(figures.step, (position, 3600 * hours + 60 * minutes + seconds))
     gaps = [
         (position, (end - begin) % 86400, last - first)
         for (first, (_, begin)), (last, (position, end)) in pairwise(marks.items())
@@ -167,22 +233,6 @@ def _value(expression: re.Pattern[str], text: str) -> float | None:
 
 
 def _data_share(text: str, step_time: float | None) -> float | None:
-    wait, total = _value(_DATA_WAIT, text), step_time or _value(_ANY_TIME, text)
+    wait, total = _value(_DATA_WAIT, text), _value(_ANY_TIME, text) or step_time
     # A wait far above the total is in another unit, or is no time at all.
     return wait / total if wait is not None and total and wait < 30 * total else None
-
-
-def _rise(series: Series, factor: float, margin: float) -> int | None:
-    """Return where a series left its level for one much higher, if it stayed there."""
-    values = [value for _, value in series]
-    lowest, found = float("inf"), None
-    for start in range(len(values) - 1, 0, -1):
-        lowest = min(lowest, values[start])
-        before = values[max(0, start - 20) : start]
-        level = median(before)
-        # The noisier the series, and the closer to its level, the longer it has to stay away.
-        steady = max(before[-5:]) < level * factor or len(before) < 3
-        needed = (2 if lowest > 1.5 * level else 3) if steady and len(values) < 30 else 5
-        if len(values) - start >= needed and lowest > max(level * factor, level + margin):
-            found = series[start][0]
-    return found

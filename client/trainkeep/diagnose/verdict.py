@@ -4,21 +4,25 @@ import re
 from collections.abc import Iterable
 from datetime import datetime, timedelta
 
-from trainkeep.causes import CAUSES
+from trainkeep.causes import CAUSES, HARDWARE_CAUSES
 from trainkeep.diagnose.chain import explain
+from trainkeep.diagnose.culprit import find_culprit
 from trainkeep.diagnose.diagnosis import Diagnosis, Evidence
 from trainkeep.diagnose.events import Event
 from trainkeep.diagnose.scan import Scan
 from trainkeep.diagnose.secrets import mask_secrets
 from trainkeep.diagnose.signatures import advice_for
-from trainkeep.diagnose.timeline import FAILURES, in_order, sort_out
+from trainkeep.diagnose.timeline import FAILURES, in_order, predating_the_job, sort_out
 
 _MAX_EVIDENCE = 12
 _MAX_TEXT = 600
 _WAITED = re.compile(r"ran for (\d{1,10}) milliseconds|Timeout\(ms\)=(\d{1,10})|(\d{1,10}) ?ms")
-_ADDRESS = re.compile(r"[\d.]{7,15}")
 _FRAME = re.compile(r'File "[^"]*", line \d+, in |  raise \w')
 _XID_CODE = re.compile(r"S?Xid(?= \([^)]{0,50}\): (\d+))")
+_MODELS_TEXT = re.compile(
+    r"(?i)\b(prompt|completion|question|answer|response|generation|sample|assistant)\W?\s?[:=]"
+)
+_QUOTING = re.compile(r"(?i)[a-z] [\"“][^\"”]*$")
 
 
 def judge(scans: list[Scan]) -> Diagnosis:
@@ -29,8 +33,9 @@ def judge(scans: list[Scan]) -> Diagnosis:
     standing = history.before_restart + history.standing
     chain = explain(history.standing, history.before_restart)
     recovered = False
-    if (not chain or chain[-1].cause == "unknown") and (earlier := explain(history.overcome, [])):
-        recovered, chain, standing = not chain, earlier, history.overcome + standing
+    overcome = [event for event in history.overcome if not _follows(_MODELS_TEXT, event)]
+    if not chain and (earlier := explain(overcome, [])):
+        recovered, chain, standing = True, earlier, overcome + standing
     if not chain:
         cause = "none" if events else "unknown"
         title = "No fault found" if events else "Nothing in the log is recognised"
@@ -40,9 +45,18 @@ def judge(scans: list[Scan]) -> Diagnosis:
         return Diagnosis(cause, title, advice_for(cause), evidence=evidence, xids=xids)
 
     root = chain[-1]
-    hosts = {key: host for scan in scans for key, host in scan.hosts.items()}
+    hosts = [placed for scan in scans for placed in scan.hosts]
+    if not recovered and root not in history.before_restart:
+        standing = history.standing
     agreeing = [root, *(e for e in standing if e.cause == root.cause and e is not root)]
-    node, rank = _culprit(agreeing, standing, hosts)
+    node, rank, placed = find_culprit(agreeing, standing, hosts)
+    # Any line about a broken part confirms the first, but two bugs need not be the same one.
+    witnesses = agreeing if root.cause in HARDWARE_CAUSES else [root]
+    if recovered:
+        witnesses = [event for event in witnesses if not _follows(_QUOTING, event)]
+    if root in predating_the_job(events):
+        witnesses = []
+    proven = any(event.signature.proves_cause and event.role in FAILURES for event in witnesses)
     failures = [event for event in standing if event.role in FAILURES]
     timeout = next((event for event in failures if event.role == "timeout"), None)
     # The launcher's own lines show that it saw a worker die; a kernel line stops nothing.
@@ -68,47 +82,15 @@ def judge(scans: list[Scan]) -> Diagnosis:
         timeout_only=timeout is not None and timeout is noticed,
         recovered=recovered,
         xids=xids,
+        sure=proven and (node is None or placed),
+        cause_is_sure=proven,
     )
 
 
-def _culprit(
-    agreeing: list[Event], standing: list[Event], hosts: dict[int | str, str]
-) -> tuple[str | None, int | None]:
-    """Return the node and rank at fault, from the root event or else those that agree with it."""
-    root, node, rank = agreeing[0], None, None
-    if root.role == "echo":
-        return None, None
-    for event in agreeing:
-        own = event.signature.blames_writer
-        accuses = event.accused is not None or event.accused_rank is not None
-        its_node = event.accused if accuses or not own else event.writer
-        its_rank = event.accused_rank if accuses else event.writer_rank
-        if not accuses and (event.signature.local is False or event.role == "timeout"):
-            its_rank = None
-        if its_node and _ADDRESS.fullmatch(its_node) and accuses:
-            its_node = _common_peer(agreeing, hosts)
-        elif not its_node and its_rank is not None and (own or accuses):
-            its_node = hosts.get(its_rank)
-        if rank is None and (node is None or its_node in (None, node)):
-            rank = its_rank
-        node = node or its_node
-    if (
-        node is None
-        and root.signature.blames_writer
-        and "timeout" not in {e.role for e in standing}
-    ):
-        # Before anything times out, the only process to die is the one that met the fault.
-        died = {event.accused for event in standing if event.role == "echo" and event.accused}
-        node = died.pop() if len(died) == 1 else None
-    return node, rank
-
-
-def _common_peer(complaints: list[Event], hosts: dict[int | str, str]) -> str | None:
-    """A transfer has two ends. The one at fault is the end that all failed transfers share."""
-    ends = [{hosts.get(e.accused, e.accused), e.writer} for e in complaints if e.accused]
-    shared = set.intersection(*ends) - {None}
-    host = shared.pop() if len(shared) == 1 else None
-    return None if host is None or _ADDRESS.fullmatch(host) else host
+def _follows(opening: re.Pattern[str], event: Event) -> bool:
+    """Whether this comes before the message in its line, as a prompt's label or a quote may."""
+    start = max(0, event.text.find(event.matched))
+    return bool(opening.search(event.text[:start][:_MAX_TEXT]))
 
 
 def _occurred_at(root: Event) -> datetime | None:

@@ -13,10 +13,12 @@ _NUMBERED = re.compile(r"\d+|.*(checkpoint|ckpt|chkpt|step|iter|epoch|update)\D{
 _MARKER = re.compile(
     rf"{re.escape(MANIFEST_NAME)}|(__\d+)?\.metadata|[^/]*\.distcp|[^/]*_(model|optim)_states\.pt"
     r"|mp_rank_[\d_]+/.*|trainer_state\.json|training_args\.bin|random_states_\d+\.pkl"
-    r"|(adapter_)?config\.json|(optimizer|optim|scheduler)\.(pt|pth|bin)"
+    r"|(adapter_)?config\.json|(optimizer|optim|scheduler)\.(pt|pth|bin)|_(CHECKPOINT_)?METADATA"
 )
 _SAVED_ALONE = re.compile(r"[^/]*\.(pt|pth|ckpt|safetensors|pth\.tar)")
-_STAGING = re.compile(r"(^|/)(\.[^/]*|te?mp[-_][^/]*|[^/]*[._-](tmp|partial|incomplete))/|/\.tmp")
+_STAGING = re.compile(
+    r"(^|/)(\.[^/]*|te?mp[-_][^/]*|[^/]*[._-](tmp(-\d+)?|partial|incomplete))/|/\.tmp"
+)
 _RANK = re.compile(r"(rank|shard)\D?\d+|\d+-of-\d+")
 
 
@@ -36,16 +38,24 @@ class Candidate:
         return max(info.modified_at for info in self.files if holds_data(info.path))
 
 
-def find_candidates(files: Sequence[FileInfo], directory_name: str) -> list[Candidate]:
-    """In the order in which they were saved."""
-    kept = [
+def settled_files(files: Sequence[FileInfo]) -> list[FileInfo]:
+    """Without logs, locks and the directories in which saves are staged."""
+    return [
         info
         for info in files
         if not _STAGING.search("/" + info.path)
         and (is_checkpoint_file(info.path) or info.path.endswith(MANIFEST_NAME))
     ]
-    found = _within("", directory_name, kept)
-    return sorted(found, key=lambda candidate: (candidate.saved_at, candidate.label))
+
+
+def find_candidates(files: Sequence[FileInfo], directory_name: str) -> list[Candidate]:
+    """In the order in which they were saved. Where times are equal, numbers in names decide."""
+    found = _within("", directory_name, settled_files(files))
+    return sorted(found, key=lambda candidate: (candidate.saved_at, _padded(candidate.label)))
+
+
+def _padded(label: str) -> str:
+    return re.sub(r"\d+", lambda number: number[0].zfill(20), label)
 
 
 def _within(prefix: str, name: str, files: list[FileInfo]) -> Iterator[Candidate]:

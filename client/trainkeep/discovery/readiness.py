@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from trainkeep.discovery.candidates import Candidate
+from trainkeep.formats import orbax
 from trainkeep.formats.detect import LayoutReader
 from trainkeep.manifest import MANIFEST_NAME, ManifestError, read_manifest
 from trainkeep.storage import Location, NotFound, open_location
@@ -40,7 +41,7 @@ def examine(location: Location, candidate: Candidate) -> Readiness:
             r"model|optim|rank", scans[0].name
         )
     else:
-        is_committed = MANIFEST_NAME in names
+        is_committed = bool(names & {MANIFEST_NAME, orbax.SAVE_FILE})
     return Readiness(None, _step(location, candidate, scans, format_name), is_committed)
 
 
@@ -61,7 +62,7 @@ def _unfinished(
         if directory.path != candidate.path or MANIFEST_NAME in directory.present:
             continue
         # These are the last that Trainer and Accelerate write.
-        if "training_args.bin" in directory.present and not directory.has(r"trainer_state\.json"):
+        if directory.lacks_trainer_state:
             yield "trainer_state.json"
         if "optimizer.bin" in directory.present and not directory.has(r"(random_states|trainer).*"):
             yield "random_states_0.pkl"

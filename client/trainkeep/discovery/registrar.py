@@ -12,7 +12,9 @@ from trainkeep.api.client import Client, RequestRefused, parse_timestamp, route,
 from trainkeep.api.clock import RESOLUTION_SECONDS, storage_offset
 from trainkeep.discovery.candidates import Candidate, find_candidates
 from trainkeep.discovery.hard_links import HardLinks
+from trainkeep.discovery.lookalikes import find_lookalikes, is_named_like_a_save
 from trainkeep.discovery.readiness import Readiness, examine
+from trainkeep.formats.megatron import COMMON_FILE
 from trainkeep.manifest import MANIFEST_NAME, hash_files
 from trainkeep.storage import (
     Changed,
@@ -75,6 +77,9 @@ class Registrar:
         self._done: set[Candidate] = set()
         self._said: dict[str, str] = {}
         self._last_found: list[Candidate] | None = None
+        self._last_listed: set[str] = set()
+        self._lookalikes: list[str] = []
+        self._stepless: set[Candidate] = set()
         self._registered = 0
         self.refusals = 0
 
@@ -86,7 +91,12 @@ class Registrar:
         location = open_location(self._uri)
         if location.is_file:
             raise StorageError(f"{self._uri} is a file: name the directory that holds it")
-        found = [c for c in find_candidates(location.files(), location.name) if self._is_real(c)]
+        files = location.files()
+        candidates = find_candidates(files, location.name)
+        found = [candidate for candidate in candidates if self._is_real(candidate)]
+        if (listed := {info.path for info in files}) != self._last_listed:
+            self._note_lookalikes(find_lookalikes(location, files, candidates))
+            self._last_listed = listed
         self._done.intersection_update(found)
         self._seen = {c: self._seen.get(c, (time.monotonic(), None)) for c in found}
         if found != self._last_found:
@@ -102,8 +112,20 @@ class Registrar:
         self._last_found = found
         return max(waits)
 
+    def unregistered_saves(self) -> list[str]:
+        """What looks like checkpoints, where the registry would otherwise know of none here."""
+        if any(self._known.values()):
+            return []
+        stepless = [c.label for c in self._last_found or () if c in self._stepless]
+        return self._lookalikes + [label for label in stepless if is_named_like_a_save(label)]
+
     def summary(self) -> str:
         return f"{len(self._last_found or ())} found in {self._uri}, {self._registered} new"
+
+    def _note_lookalikes(self, paths: list[str]) -> None:
+        for path in sorted(set(paths) - set(self._lookalikes)):
+            self._say(f"{path}: skipped, as it looks like a checkpoint in an unknown format")
+        self._lookalikes = paths
 
     @cached_property
     def _offset(self) -> float:
@@ -147,6 +169,9 @@ class Registrar:
                 self._tell(candidate, f"is back, and will be verified again as {same[0].id}")
             self._done.add(candidate)
             return 0.0
+        if known and _is_half_overwritten(candidate, max(each.saved_at for each in known)):
+            self._tell(candidate, "unfinished, waiting for a new .metadata")
+            return 0.0
         first_seen, readiness = self._seen[candidate]
         if readiness is None or readiness.waiting_for:
             readiness = examine(location, candidate)
@@ -155,6 +180,7 @@ class Registrar:
             self._tell(candidate, f"unfinished, waiting for {readiness.waiting_for}")
             return 0.0
         if readiness.step is None:
+            self._stepless.add(candidate)
             self._tell(candidate, "skipped, as neither it nor its name gives a step")
         elif not any(_is_same_save(each, candidate, readiness.step) for each in known):
             # By our own clock too, since the storage's may run ahead.
@@ -247,6 +273,13 @@ def _is_same_save(known: _Known, candidate: Candidate, step: int) -> bool:
     is_sealed = any(info.path.endswith(MANIFEST_NAME) for info in candidate.files)
     is_untouched = known.registered_at >= candidate.saved_at
     return known.is_live and known.step == step and (is_untouched or is_sealed)
+
+
+def _is_half_overwritten(candidate: Candidate, earlier_save: float) -> bool:
+    """After a rollback DCP saves over the old files, and old and new shards look whole together."""
+    new = {info.path for info in candidate.files if info.modified_at > earlier_save + _SAME_MOMENT}
+    marks = {info.path for info in candidate.files if info.path.endswith(".metadata")}
+    return bool(marks - new) and any(path.endswith((".distcp", COMMON_FILE)) for path in new)
 
 
 def _exists(place: str) -> bool:

@@ -3,8 +3,8 @@
 import os
 import re
 import socket
-import subprocess
-import time
+import sys
+from pathlib import Path
 
 from trainkeep.errors import TrainkeepError
 from trainkeep.hostlist import HostlistError, expand
@@ -12,6 +12,8 @@ from trainkeep.hostlist import HostlistError, expand
 _RECORDED_VARIABLES = (
     "SLURM_CLUSTER_NAME",
     "SLURM_JOB_ID",
+    "SLURM_ARRAY_JOB_ID",
+    "SLURM_ARRAY_TASK_ID",
     "SLURM_STEP_ID",
     "SLURM_JOB_PARTITION",
     "TORCHELASTIC_RUN_ID",
@@ -20,29 +22,11 @@ _RECORDED_VARIABLES = (
     "POD_NAMESPACE",
 )
 _RESTART_COUNTERS = ("SLURM_RESTART_COUNT", "TORCHELASTIC_RESTART_COUNT")
-# The variables that number a launcher's processes, innermost launcher first.
-_PLACES = (
-    ("RANK", "WORLD_SIZE"),
-    ("PET_NODE_RANK", "PET_NNODES"),
-    ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS"),
-    ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"),
-    ("JOB_COMPLETION_INDEX", "NNODES"),
-)
 # What launchers call a job that nobody named.
 _UNNAMED = re.compile(
     r"none|bash|sh|zsh|interactive|wrap|sbatch|srun|torchrun|trainkeep|python[\d.]*"
     r"|.*\.(sh|sbatch|slurm|py)|[0-9a-f-]{36}|\d+"
 )
-_SLURM_STOPS = {
-    "TIMEOUT": "time_limit",
-    "DEADLINE": "time_limit",
-    "PREEMPTED": "preempted",
-    "CANCELLED": "cancelled",
-    "NODE_FAIL": "failed",
-    "OUT_OF_MEMORY": "failed",
-}
-# Slurm's warning signal may come a minute early, on top of the time that the user asked for.
-_NEAR_THE_LIMIT_SECONDS = 300
 
 
 def node_name() -> str:
@@ -62,12 +46,34 @@ def allocated_nodes() -> list[str]:
     return [node_name()]
 
 
-def place_in_launch() -> tuple[int, int]:
-    """This process's index among those that the launcher started, and their number."""
-    for index, count in _PLACES:
-        if os.environ.get(index, "").isdigit() and os.environ.get(count, "").isdigit():
-            return int(os.environ[index]), int(os.environ[count])
-    return 0, 1
+def visible_gpus() -> int | None:
+    """How many GPUs this node gives the job, without loading a driver. None if none is seen."""
+    if (given := os.environ.get("SLURM_GPUS_ON_NODE", "")).isdigit():
+        return int(given) or None
+    for variable in ("CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES"):
+        if variable in os.environ:
+            names = os.environ[variable].split(",")
+            return sum(name.strip() not in ("", "-1", "NoDevFiles") for name in names) or None
+    return len(list(Path("/dev").glob("nvidia[0-9]*"))) or None
+
+
+def is_in_kubernetes() -> bool:
+    """Slurm may itself run in pods. It is then Slurm that starts and stops the job."""
+    is_pod = "KUBERNETES_SERVICE_HOST" in os.environ or "JOB_COMPLETION_INDEX" in os.environ
+    return is_pod and "SLURM_JOB_ID" not in os.environ
+
+
+def is_under_torchrun() -> bool:
+    return all(name in os.environ for name in ("TORCHELASTIC_RUN_ID", "RANK", "WORLD_SIZE"))
+
+
+def is_in_notebook() -> bool:
+    return hasattr(sys, "ps1") or "ipykernel" in sys.modules
+
+
+def is_by_hand() -> bool:
+    """Whether a person started this, as in a pod that is used for development."""
+    return is_in_notebook() or os.isatty(0)
 
 
 def job_name() -> str | None:
@@ -85,8 +91,8 @@ def restart_count(variable: str) -> int:
     return int(text) if text.isdigit() else 0
 
 
-def is_restart() -> bool:
-    """Whether a launcher, rather than a person, began this start."""
+def is_counted_restart() -> bool:
+    """Whether a launcher says that it began this start, rather than a person."""
     return any(map(restart_count, _RESTART_COUNTERS))
 
 
@@ -99,33 +105,8 @@ def describe_launch() -> dict[str, str | int]:
     return facts
 
 
-def scheduler_stop_reason() -> str | None:
-    """Why Slurm is ending this job, if it is."""
-    job = os.environ.get("SLURM_JOB_ID", "")
-    if not job.isdigit():
-        return None
-    try:
-        shown = subprocess.run(
-            ["scontrol", "show", "job", job], capture_output=True, text=True, timeout=3
-        ).stdout
-    except (OSError, subprocess.TimeoutExpired):
-        shown = ""
-    fields = dict(re.findall(r"\b(JobState|Reason|PreemptTime)=(\S+)", shown))
-    if fields.get("JobState") in _SLURM_STOPS:
-        return _SLURM_STOPS[fields["JobState"]]
-    # While its processes are being signalled a job shows as COMPLETING, whatever the cause.
-    if fields.get("PreemptTime", "None") != "None":
-        return "preempted"
-    if fields.get("Reason") == "TimeLimit":
-        return "time_limit"
-    if fields.get("Reason") == "NodeDown":
-        return "failed"
-    limit = os.environ.get("SLURM_JOB_END_TIME", "")
-    if limit.isdigit() and abs(int(limit) - time.time()) < _NEAR_THE_LIMIT_SECONDS:
-        return "time_limit"
-    return None
-
-
 def outside_stop_reason() -> str:
-    """The reason for a request to stop that no scheduler explains."""
-    return "preempted" if "KUBERNETES_SERVICE_HOST" in os.environ else "cancelled"
+    """The reason for a request to stop that nothing explains. Slurm's accounting may, later."""
+    if "SLURM_JOB_ID" in os.environ:
+        return "lost"
+    return "preempted" if is_in_kubernetes() else "cancelled"

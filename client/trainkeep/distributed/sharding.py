@@ -7,19 +7,21 @@ import torch
 import torch.distributed as dist
 from torch.nn.parallel import DataParallel, DistributedDataParallel
 
+from trainkeep.distributed import zero
+
 
 def unwrap(model: torch.nn.Module) -> torch.nn.Module:
-    """The user's own module, so that saved names do not depend on DDP or torch.compile."""
+    """The user's own module, so that saved names do not depend on what wraps it."""
     return _layers_of_wrapping(model)[-1]
 
 
 def is_sharded(model: torch.nn.Module) -> bool:
-    return _is_flat_sharded(model) or any(is_dtensor(weight) for weight in model.parameters())
+    return is_flat_sharded(model) or any(is_dtensor(weight) for weight in model.parameters())
 
 
 def shard_count(model: torch.nn.Module, world_size: int) -> int:
     """How many ranks it takes to hold one whole gradient."""
-    if _is_flat_sharded(model):
+    if is_flat_sharded(model):
         return getattr(unwrap(model), "world_size", world_size)
     return max((_shards_of(each) for each in model.parameters() if is_dtensor(each)), default=1)
 
@@ -35,7 +37,9 @@ def replicas_of(weight: torch.Tensor, plain_replicas: Sequence[int]) -> tuple[in
 
 
 def data_parallel_group(model: torch.nn.Module) -> tuple[list[int], set[int]]:
-    """DDP's ranks, and the ids of the parameters that it was told to leave alone."""
+    """DDP's or DeepSpeed's ranks, and the ids of the parameters that DDP leaves alone."""
+    if zero.is_engine(model):
+        return zero.replica_ranks(model), set()
     if (ddp := _ddp_of(model)) is None:
         return [], set()
     weights = ddp.module.named_parameters()
@@ -57,7 +61,7 @@ def _ddp_of(model: torch.nn.Module) -> Any:
 
 
 def _layers_of_wrapping(model: torch.nn.Module) -> list[torch.nn.Module]:
-    if isinstance(model, DistributedDataParallel | DataParallel):
+    if isinstance(model, DistributedDataParallel | DataParallel) or zero.is_engine(model):
         return [model, *_layers_of_wrapping(model.module)]
     if "_orig_mod" in model._modules:
         return [model, *_layers_of_wrapping(model._orig_mod)]
@@ -68,7 +72,7 @@ def is_dtensor(tensor: Any) -> bool:
     return hasattr(tensor, "placements")
 
 
-def _is_flat_sharded(model: torch.nn.Module) -> bool:
+def is_flat_sharded(model: torch.nn.Module) -> bool:
     # By name: importing FSDP takes longer than the rest of this library.
     return any(type(each).__name__ == "FullyShardedDataParallel" for each in model.modules())
 

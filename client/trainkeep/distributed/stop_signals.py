@@ -19,6 +19,8 @@ class StopWatcher:
         """`on_stop` is told whether the process is about to end."""
         self._on_stop = on_stop
         self._active = False
+        # Whether the script handled a signal that Slurm may have sent before the time limit.
+        self.was_warned = False
         self._handler = self._handle
         if threading.current_thread() is not threading.main_thread():
             return
@@ -69,6 +71,7 @@ class StopWatcher:
 
     def _watch(self) -> None:
         while numbers := os.read(self._reader, 64):
+            self.was_warned |= signal.SIGUSR1 in numbers or signal.SIGUSR2 in numbers
             if signal.SIGTERM in numbers:
                 unhandled = signal.getsignal(signal.SIGTERM) is self._handler
                 fatal = unhandled and not callable(self._previous)

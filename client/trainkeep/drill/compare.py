@@ -130,7 +130,7 @@ class Comparison:
         names = self._differing("weights")
         names += [name for name in self._differing("buffers") if name in loaded_buffers]
         if names:
-            message = f"Just after loading, {_listed(names)} not what the run held when it saved."
+            message = f"Just after loading, {listed(names)} not what the run held when it saved."
             yield Finding("weights", self.start_step, message, names[0])
 
     def _optimizer(self) -> Iterator[Finding]:
@@ -139,7 +139,7 @@ class Comparison:
             message = "Just after loading, the optimizer has no state: it starts afresh."
             yield Finding("optimizer", self.start_step, message)
         elif names := self._differing("optimizer"):
-            message = f"Just after loading, {_listed(names)} not what the optimizer held."
+            message = f"Just after loading, {listed(names)} not what the optimizer held."
             yield Finding("optimizer", self.start_step, message, names[0])
 
     def _scheduler(self, *, rate_explained: bool, step_is_wrong: bool) -> Iterator[Finding]:
@@ -147,9 +147,9 @@ class Comparison:
         counts_agree = self.same_layout and not step_is_wrong
         for old, new in self.pairs:
             moved = counts_agree and old["scheduler"] != new["scheduler"]
-            if _same_rates(old["lr"], new["lr"]) or (rate_explained and not moved):
+            if same_rates(old["lr"], new["lr"]) or (rate_explained and not moved):
                 continue
-            message = f"The learning rate is {_rates(new['lr'])}, not {_rates(old['lr'])}."
+            message = f"The learning rate is {rates_text(new['lr'])}, not {rates_text(old['lr'])}."
             yield Finding("scheduler", old["step"], message)
             return
         # A schedule that is flat for now shows only in its position.
@@ -183,18 +183,18 @@ def generators_in_use(record: Record) -> list[str]:
     ]
 
 
-def _same_rates(old: list[float], new: list[float]) -> bool:
+def same_rates(old: list[float], new: list[float]) -> bool:
     return all(
         a == b or math.isclose(float(a), float(b), rel_tol=_RATE_TOLERANCE)
         for a, b in zip(old, new, strict=False)
     )
 
 
-def _rates(rates: list[float]) -> str:
+def rates_text(rates: list[float]) -> str:
     return " and ".join(f"{float(rate):.10g}" for rate in dict.fromkeys(rates))
 
 
-def _listed(names: list[str]) -> str:
+def listed(names: list[str]) -> str:
     if len(names) == 1:
         return f"{names[0]} is"
     shown = names[:3] + ([f"{len(names) - 3} more"] if len(names) > 3 else [])

@@ -42,6 +42,11 @@ def join_ranks(ranks: Sequence[Record]) -> Record:
     }
 
 
+def count_tensors(ranks: Sequence[Record], kind: str) -> int:
+    """How many the ranks hold at the start. A join does not show that one replica lacks some."""
+    return sum(len(rank["start"]["tensors"][kind][1]) for rank in ranks)
+
+
 def side_by_side(witness: Record | None, replay: Record) -> list[Record]:
     """Each step of a replay beside the one expected, for a person to read."""
 
@@ -83,11 +88,21 @@ def _join_moment(moments: Sequence[Record]) -> Record:
         batches = [moment["batch"] for moment in moments if moment["batch"]]
         joined["loss"] = json_number(sum(losses) / len(losses)) if losses else None
         joined["batch"] = text_digest(batches) if batches else None
+    if joined.pop("samples", None) and all(samples := [m.get("samples") for m in moments]):
+        joined["samples"] = _join_samples(samples)
     joined["tensors"] = {
         kind: _join_tensors((m["tensors"][kind] for m in moments if kind in m["tensors"]), kind)
         for kind in joined["tensors"]
     }
     return joined
+
+
+def _join_samples(ranks: Sequence[Any]) -> Record:
+    return {
+        "batches": sum(each["batches"] for each in ranks),
+        "count": sum(each["count"] for each in ranks),
+        "digest": f"{sum(int(each['digest'], 16) for each in ranks) % 2**64:016x}",
+    }
 
 
 def _condense_moment(moment: Record) -> Record:

@@ -3,6 +3,7 @@
 import logging
 import time
 from collections.abc import Callable
+from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -28,6 +29,7 @@ class _Window:
     key: Any
     start: Record | None
     steps: list[Record | None] = field(default_factory=list)
+    ends_with_weights: bool = True
 
 
 class Recorder:
@@ -36,7 +38,8 @@ class Recorder:
     A step number is always the count of optimizer steps completed. `optimizer` and `scheduler`
     may be lists. `on_witness(key, witness)` is called on rank 0.
 
-    A witness is gathered with one collective on `group`, so every rank must make the same calls.
+    A witness is gathered on rank 0 by `gather`, or else with one collective on `group`, so every
+    rank must make the same calls.
     """
 
     def __init__(
@@ -47,12 +50,13 @@ class Recorder:
         *,
         on_witness: Callable[[Any, Record], None] | None = None,
         group: Any = None,
+        gather: Callable[[Any], list[Any]] | None = None,
     ) -> None:
         self._drill = current_drill()
         self._tape = Tape(TrainingState(model, optimizer, scheduler))
         self._on_witness = on_witness
         self._length = self._drill.steps if self._drill else MINIMUM_STEPS
-        self._group = group
+        self._group, self._gather = group, gather
         self._windows: list[_Window] = []
         self._injector: Injector | None = None
         self._times: list[float] = []
@@ -74,15 +78,48 @@ class Recorder:
         if self._injector:
             self._injector.before_step(1)
 
-    def saved(self, step: int, key: Any = None) -> None:
+    def saved(self, step: int, key: Any = None, digests: "Future[Any] | None" = None) -> None:
         """The state as it is now is what a checkpoint holds. `key` comes back with its witness."""
         if self._drill is None:
-            self._open(key, step)
+            self._open(key, step, digests)
 
-    def batch(self, batch: Any) -> None:
+    def saved_apart(
+        self,
+        step: int,
+        key: Any,
+        digests: "Future[Any] | None",
+        notes: Callable[[], Record],
+        *,
+        with_steps: bool,
+        with_weights: bool,
+    ) -> Callable[[], Record | None]:
+        """As `saved`, for a caller that keeps the start by itself, without waiting for the steps.
+
+        The function that it returns gives this rank's condensed record of the start, on any
+        thread. `notes` go into that. The witness that `on_witness` gets has no tensors there.
+        """
+        state = self._tape.state
+        start = self._safely(lambda: {**self._tape.start(step, digests), "resume": notes()})
+        if with_steps:
+            self._safely(self._tape.attach)
+            bare = start and {"step": start["step"], "rng": start["rng"], "tensors": {}}
+            self._windows.append(_Window(key, bare, ends_with_weights=with_weights))
+        marks = self._safely(self._fingerprint)
+        # Another thread has another stream, which would not wait for the digests.
+        on_gpu = state.device.type == "cuda"
+        digested = torch.cuda.current_stream(state.device).record_event() if on_gpu else None
+
+        def own() -> Record:
+            if digested:
+                digested.synchronize()
+            return condense({"fingerprint": marks, "start": resolve(start), "steps": []})
+
+        return lambda: self._safely(own) if start and marks else None
+
+    def batch(self, batch: Any, indices: list[Any] | None = None) -> None:
         """A batch or micro-batch of the present step."""
         if self._windows:
-            self._safely(self._tape.add_batch, batch)
+            self._safely(self._tape.add_batch, batch, indices)
 
     def step(self, step: int, loss: Any = None) -> None:
         """The optimizer has stepped. In a drill, the last of these calls ends the process."""
@@ -94,7 +131,9 @@ class Recorder:
         if self._injector:
             self._injector.after_step(count)
             self._injector.before_step(count + 1)
-        is_last = count == self._length
+        is_last = any(
+            len(each.steps) + 1 == self._length and each.ends_with_weights for each in self._windows
+        )
         moment = self._safely(self._tape.end_step, step, loss, with_weights=is_last)
         for window in self._windows:
             window.steps.append(moment)
@@ -108,9 +147,9 @@ class Recorder:
         while self._windows:
             self._close_oldest()
 
-    def _open(self, key: Any, step: int) -> None:
+    def _open(self, key: Any, step: int, digests: "Future[Any] | None" = None) -> None:
         self._safely(self._tape.attach)
-        self._windows.append(_Window(key, self._safely(self._tape.start, step)))
+        self._windows.append(_Window(key, self._safely(self._tape.start, step, digests)))
 
     def _close_oldest(self) -> None:
         window = self._windows.pop(0)
@@ -121,7 +160,9 @@ class Recorder:
             self._end_drill(self._drill, record)
         record = record and condense(record)
         ranks = [record]
-        if _world_size() > 1:
+        if self._gather:
+            ranks = self._gather(record)
+        elif _world_size() > 1:
             ranks = [None] * _world_size()
             dist.gather_object(record, ranks if _rank() == 0 else None, dst=0, group=self._group)
         if self._on_witness and _rank() == 0 and all(ranks):
@@ -134,15 +175,18 @@ class Recorder:
     def _resolve(self, window: _Window) -> Record | None:
         if window.start is None or None in window.steps:
             return None
+        return {
+            "fingerprint": self._fingerprint(),
+            "start": resolve(window.start),
+            "steps": [resolve(moment) for moment in window.steps if moment],
+        }
+
+    def _fingerprint(self) -> Record:
         state = self._tape.state
         layout = {"world_size": _world_size(), "layout": state.layout()}
         if first_step_adds_differently(state.model):
             layout["DDP_buckets"] = "as first built" if self._drill else "rebuilt"
-        return {
-            "fingerprint": {**fingerprint(state.device), **layout},
-            "start": resolve(window.start),
-            "steps": [resolve(moment) for moment in window.steps if moment],
-        }
+        return {**fingerprint(state.device), **layout}
 
     def _end_drill(self, drill: DrillRequest, record: Record) -> None:
         record["place"] = whereabouts(self._tape.state.device)

@@ -7,10 +7,13 @@ from typing import Any
 
 import torch
 
+from trainkeep.distributed import zero
 from trainkeep.drill.digests import settle, start_digest
 from trainkeep.drill.record import bytes_digest
 
 _WRAPPERS = {"_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module", "_forward_module"}
+# Where the schedulers of torch, Megatron and DeepSpeed keep their count.
+_POSITIONS = ("last_epoch", "num_steps", "last_batch_iteration")
 Named = dict[str, torch.Tensor]
 
 
@@ -28,12 +31,14 @@ class TrainingState:
 
     def weights(self) -> Named:
         named: Named = {_plain(name): weight for name, weight in self.model.named_parameters()}
+        for index, part in enumerate(zero.master_weights(self.model) if self.optimizers else ()):
+            named[f"(master weights {index})"] = part
         known = {id(weight) for weight in named.values()}
         # Layers kept in a plain list are trained, but the model neither lists nor saves them.
         for index, weight in enumerate(self._optimized()):
             if id(weight) not in known:
                 named[f"(optimizer parameter {index}, not in the model)"] = weight
-        return named
+        return {name: zero.own_part(weight) for name, weight in named.items()}
 
     def buffers(self) -> Named:
         return {
@@ -53,9 +58,13 @@ class TrainingState:
             f"{name}.{key}": torch.as_tensor(value)
             for name, weight in self.weights().items()
             for optimizer in self.optimizers
-            for key, value in getattr(optimizer, "state", {}).get(weight, {}).items()
+            for key, value in _own_state(optimizer).get(weight, {}).items()
             if isinstance(value, torch.Tensor | int | float)
         }
+
+    def optimized_names(self) -> list[str]:
+        optimized = set(map(id, (*self._optimized(), *zero.master_weights(self.model))))
+        return [name for name, weight in self.weights().items() if id(weight) in optimized]
 
     def learning_rates(self) -> list[Any]:
         rates = [group.get("lr") for each in self.optimizers for group in each.param_groups]
@@ -63,7 +72,7 @@ class TrainingState:
 
     def scheduler_positions(self) -> list[int]:
         inner = (getattr(each, "scheduler", each) for each in self.schedulers)
-        counts = (getattr(each, "last_epoch", getattr(each, "num_steps", None)) for each in inner)
+        counts = (next((getattr(e, n) for n in _POSITIONS if hasattr(e, n)), None) for e in inner)
         return [count for count in counts if isinstance(count, int)]
 
     def generators(self) -> dict[str, str]:
@@ -80,6 +89,8 @@ class TrainingState:
 
     def layout(self) -> str:
         """How this rank's weights are split: two layouts add floats in different orders."""
+        if stage := zero.stage_of(self.model):
+            return f"ZeRO-{stage}"
         shapes = sorted(
             f"{name}{tuple(weight.shape)}{getattr(weight, 'placements', '')}"
             f"{getattr(getattr(weight, 'device_mesh', None), 'shape', '')}"
@@ -117,6 +128,12 @@ def _innermost(optimizer: Any) -> Any:
     while isinstance(getattr(optimizer, "optimizer", None), torch.optim.Optimizer):
         optimizer = optimizer.optimizer
     return optimizer
+
+
+def _own_state(optimizer: Any) -> Any:
+    if hasattr(optimizer, "consolidate_state_dict"):  # ZeroRedundancyOptimizer
+        optimizer = getattr(optimizer, "optim", None)
+    return getattr(optimizer, "state", {})
 
 
 def _plain(name: str) -> str:

@@ -45,6 +45,9 @@ def make_parser() -> argparse.ArgumentParser:
     parser.add_argument(
         "--fsdp", action="store_true", help="under torchrun: shard, in place of DDP"
     )
+    parser.add_argument(
+        "--global-batch-size", type=int, metavar="N", help="so that it resumes on any world size"
+    )
     parser.add_argument("--async-save", action="store_true", help="write files in the background")
     return parser
 
@@ -56,8 +59,13 @@ def train(args: argparse.Namespace, device: torch.device, rank: int, world_size:
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-2)
     scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, warm_up_then_decay)
     corpus = Progressions()
-    sampler = StatefulDistributedSampler(corpus, world_size, rank, shuffle=True, seed=args.seed)
-    loader = StatefulDataLoader(corpus, BATCH_SIZE, sampler=sampler)
+    shares = None
+    if args.global_batch_size:
+        shares = trainkeep.GlobalBatchSampler(corpus, args.global_batch_size, seed=args.seed)
+        loader = StatefulDataLoader(corpus, batch_sampler=shares)
+    else:
+        sampler = StatefulDistributedSampler(corpus, world_size, rank, shuffle=True, seed=args.seed)
+        loader = StatefulDataLoader(corpus, BATCH_SIZE, sampler=sampler)
 
     with trainkeep.start(
         args.output_dir,
@@ -66,7 +74,7 @@ def train(args: argparse.Namespace, device: torch.device, rank: int, world_size:
         scheduler,
         loader,
         save_every=args.save_every,
-        global_batch_size=BATCH_SIZE * world_size,
+        global_batch_size=args.global_batch_size or BATCH_SIZE * world_size,
         armed=args.armed,
         rotate=args.rotate,
         async_save=args.async_save,
@@ -78,6 +86,8 @@ def train(args: argparse.Namespace, device: torch.device, rank: int, world_size:
         for batch in session.batches(steps=args.steps):
             time.sleep(args.pause)
             loss = model(batch.to(device))
+            if shares is not None:
+                loss = loss * shares.loss_weight
             loss.backward()
             grad_norm = torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
             optimizer.step()

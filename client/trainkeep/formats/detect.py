@@ -5,7 +5,8 @@ import re
 import threading
 from contextlib import suppress
 
-from trainkeep.formats import dcp, torch_save, zips
+from trainkeep.formats import dcp, deepspeed, orbax, torch_save, zips
+from trainkeep.formats.dcp_metadata import METADATA_NAME, Extent, Metadata
 from trainkeep.formats.file_formats import FILE_FORMATS, Head, ends_like_torch
 from trainkeep.formats.layout import FileLayout, Malformed
 from trainkeep.storage import Location, NotFound, Reader
@@ -33,7 +34,7 @@ _HEAD = 4096
 
 def holds_data(path: str) -> bool:
     """Whether the name is one under which weights or training state are saved."""
-    return bool(_HOLDS_DATA.fullmatch(path.lower()))
+    return bool(_HOLDS_DATA.fullmatch(path.lower())) or orbax.is_orbax_file(path)
 
 
 class LayoutReader:
@@ -42,7 +43,7 @@ class LayoutReader:
     def __init__(self, location: Location) -> None:
         self._location = location
         self._lock = threading.Lock()
-        self._metadata: dict[str, dcp.Metadata] = {}
+        self._metadata: dict[str, Metadata] = {}
 
     def read(self, file: Reader) -> FileLayout:
         """Damage is recorded in the layout's `problems`; only storage errors are raised."""
@@ -52,14 +53,19 @@ class LayoutReader:
         with layout.noting_problems():
             head = file.read(0, _HEAD)
             _reject_stand_in(name, head)
-            if dcp.METADATA_NAME.fullmatch(name):
+            if METADATA_NAME.fullmatch(name):
                 return self._load_metadata(path).layout
             if name.endswith(".distcp"):
                 if extents := self._extents(path):
                     layout.format = "dcp"
                     dcp.read_data_file(layout, file, extents)
-            else:
+            elif name == orbax.SAVE_FILE:
+                orbax.read_save_file(layout, file)
+            elif orbax.is_tree_file(name, head):
+                orbax.read_tree(layout, file, self._location)
+            elif not orbax.DATA_FILE.fullmatch(path):
                 _read_by_content(layout, Head(name, head, file))
+                deepspeed.name_by_path(layout, path)
         return layout
 
     def forget(self) -> None:
@@ -67,19 +73,19 @@ class LayoutReader:
         with self._lock:
             self._metadata.clear()
 
-    def _load_metadata(self, path: str) -> dcp.Metadata:
+    def _load_metadata(self, path: str) -> Metadata:
         with self._lock:
             if path not in self._metadata:
                 with self._location.open(path) as file:
-                    self._metadata[path] = dcp.read_metadata(file)
+                    self._metadata[path] = Metadata(file)
             return self._metadata[path]
 
-    def _extents(self, path: str) -> list[dcp.Extent]:
+    def _extents(self, path: str) -> list[Extent]:
         directory, name = posixpath.split(path)
         for candidate in (".metadata", name.rpartition("_")[0] + ".metadata"):
             with suppress(NotFound):
                 metadata = self._load_metadata(posixpath.join(directory, candidate))
-                return metadata.extents.get(name, [])
+                return metadata.extents_in(name)
         return []
 
 

@@ -1,6 +1,6 @@
 """The table of file formats. To add one, write its reader and list it in `FILE_FORMATS`.
 
-Torch's distributed checkpoints are not in it, since their files can only be read together.
+Torch's distributed checkpoints and Orbax's are not in it: their files can only be read together.
 """
 
 import re

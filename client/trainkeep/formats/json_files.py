@@ -1,27 +1,48 @@
 """The JSON files that a checkpoint needs: its configuration, its index and its trainer's state."""
 
 import json
+import re
+from typing import Any
 
 from trainkeep.formats.layout import FileLayout, Malformed
 from trainkeep.storage import Reader
 
 _MAX_JSON = 16 << 20
+_MAX_INDEX = 64 << 20
+_KEPT = (
+    "global_step", "head_dim", "hidden_size", "intermediate_size", "model_type", "n_embd",
+    "n_layer", "n_routed_experts", "num_attention_heads", "num_experts", "num_hidden_layers",
+    "num_key_value_heads", "num_local_experts", "peft_type", "r", "sharded_backend",
+    "tie_word_embeddings", "vocab_size",
+)  # fmt: skip
+# With one of these, a model's other settings no longer give the shapes of its weights.
+_CHANGES_SHAPES = ("auto_map", "pruned_heads", "quantization_config", "rank_pattern", "use_bdlora")
+
+
+def load_json(file: Reader) -> Any:
+    try:
+        return json.loads(file.read(0, _MAX_INDEX))
+    except ValueError as error:
+        raise Malformed("bad_json", f"It is not valid JSON ({error!s:.120}).") from error
 
 
 def read_json(layout: FileLayout, file: Reader) -> None:
     is_index = ".index" in file.info.path
-    if file.size > _MAX_JSON * (4 if is_index else 1):
+    if file.size > (_MAX_INDEX if is_index else _MAX_JSON):
         if not file.read(file.size - 64, 64).rstrip().endswith(b"}"):
             raise Malformed("truncated", "Its JSON stops short.")
+        if is_index:
+            raise Malformed("not_inspected", "This index is too large to read.")
         return
-    try:
-        content = json.loads(file.read(0, file.size))
-    except ValueError as error:
-        raise Malformed("bad_json", f"It is not valid JSON ({error!s:.120}).") from error
+    content = load_json(file)
     if not isinstance(content, dict):
         return
     if is_index and "weight_map" in content:
         layout.index = {tensor: shard + "" for tensor, shard in content["weight_map"].items()}
-    for key in ("global_step", "model_type", "peft_type", "sharded_backend"):
+    for key in _KEPT:
         if isinstance(content.get(key), (int, str)):
             layout.values[key] = content[key]
+    if re.search("ForCausalLM|LMHeadModel", str(content.get("architectures"))):
+        layout.values["has_language_head"] = 1
+    if any(content.get(key) for key in _CHANGES_SHAPES):
+        layout.values["has_own_layout"] = 1

@@ -6,8 +6,11 @@ from trainkeep.formats.layout import FileLayout
 
 # Megatron writes this file last, and loads no distributed checkpoint without it.
 COMMIT_FILE = "metadata.json"
-# The entry that holds the iteration and the arguments. Older releases keep them in `common.pt`.
+# The entry that holds the iteration and the arguments. Older releases keep them in a file.
 COMMON_STATE = "common_state/shard_0_1"
+COMMON_FILE = "common.pt"
+# Each rank's file, in the format that is not distributed.
+RANK_FILE = "model_optim_rng.pt"
 
 _OPTIMIZER_BUCKET = re.compile(r"optimizer\.distributed\.dp_group_idx_\d+\.gbuf_idx_\d+\.dtype_")
 _PARAMETER_ALIGNMENT = 64

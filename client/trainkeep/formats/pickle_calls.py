@@ -21,6 +21,8 @@ class Calls:
         self.storages: dict[str, Storage] = {}
         # By class name: what to keep of the state of objects that come in great numbers.
         self.condensers: dict[str, Callable[[Any], Any]] = {}
+        # By the class name of a dictionary's keys: what takes its items, in place of keeping them.
+        self.collectors: dict[str, Callable[[Any, Any], None]] = {}
         self._judged: set[str] = set()
 
     def name(self, module: Any, name: Any) -> Global:

@@ -23,7 +23,12 @@ _PACKED = ("quint4x2", "quint2x4")
 _WANTED = re.compile(
     r"step|iter|epoch|updates|accum|world_size|parallel_size|num_processes|stage|^(fp16|lr)$"
     r"|_version$|loss_scale|^_growth_tracker$|^use_distributed_optimizer$|^no_save_optim$"
-    r"|^amsgrad$"
+    r"|^(amsgrad|momentum|alpha|rho|save_only_model)$"
+)
+# The outermost entries under which a save keeps its parts.
+_PART = re.compile(
+    r"(?P<empty_model>(model|module|net|network|weights)(_state(_dict)?)?|state_dict)"
+    r"|(?P<empty_optimizer>opt(im|imizer)?(_state(_dict)?)?)"
 )
 
 
@@ -44,6 +49,11 @@ class StateWalker:
         elif isinstance(node, Instance) and node.kind in ("_reconstruct", "_frombuffer"):
             with self._layout.noting_problems(name):
                 self._add_array(node, name)
+        elif name.endswith(".betas") and isinstance(node, (list, tuple)):
+            numbers = enumerate(each for each in node[:3] if isinstance(each, (int, float)))
+            self._layout.values |= {f"{name}.{at}": number for at, number in numbers}
+        elif isinstance(node, dict) and not node and (part := _PART.fullmatch(name)):
+            self._layout.values[str(part.lastgroup)] = name
         elif isinstance(node, (dict, list, tuple, Instance)):
             self._descend(node, name)
         elif isinstance(node, (int, float, str)) and _WANTED.search(name.rpartition(".")[2]):

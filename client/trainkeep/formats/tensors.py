@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 from trainkeep.formats.detect import LayoutReader
 from trainkeep.formats.dtypes import item_size
-from trainkeep.formats.layout import Malformed, TensorEntry
+from trainkeep.formats.layout import FileLayout, Malformed, TensorEntry
 from trainkeep.formats.sources import Decoded, pieces
 from trainkeep.manifest import checkpoint_files
 from trainkeep.storage import RateLimiter, Reader, open_location
@@ -76,9 +76,7 @@ def iter_tensors(
     for path in paths:
         with location.open(path) as reader:
             layout = layouts.read(reader)
-            for problem in layout.problems:
-                if problem.code not in ("unsafe_pickle", "not_inspected"):
-                    raise Malformed(problem.code, f"{path}: {problem}", problem.tensor)
+            _raise_damage(path, layout)
             for entry in layout.tensors:
                 if entry.length >= 0:
                     corner = entry.shard[0] if entry.shard else None
@@ -86,3 +84,10 @@ def iter_tensors(
                         path, entry.name, entry.dtype, entry.shape, corner, entry, reader
                     )
             reader.check_unchanged()
+            _raise_damage(path, layout)  # Some shows only when the data is decoded.
+
+
+def _raise_damage(path: str, layout: FileLayout) -> None:
+    for problem in layout.problems:
+        if problem.code not in ("unsafe_pickle", "not_inspected"):
+            raise Malformed(problem.code, f"{path}: {problem}", problem.tensor)

@@ -15,8 +15,8 @@ from trainkeep.formats.pickle_memo import Memo
 from trainkeep.formats.sources import Source
 from trainkeep.formats.stand_ins import Blob, Instance
 
-MAX_OPERATIONS = 20_000_000
-
+_MAX_OPERATIONS = 20_000_000
+_LOOK_AHEAD = 128 << 20  # Tensors may follow the pickle, and are not worth searching.
 _LONGEST_KEPT = 2048  # Longer strings become blobs.
 _MARGIN = _LONGEST_KEPT + 16  # This much is in the window before each operation.
 _SIMPLE_KEYS = (str, int, float, bool, bytes, type(None))
@@ -64,20 +64,21 @@ class Unpickler:
         self._stack: list[Any] = []
         self._marks: list[int] = []
 
-    def load(self) -> Any:
+    def load(self, max_operations: int = _MAX_OPERATIONS, look_ahead: int = _LOOK_AHEAD) -> Any:
+        memo = Memo(self._source, self.position, min(self._end, self.position + look_ahead))
         try:
-            return self._run(Memo(self._source, self.position, self._end))
+            return self._run(memo, max_operations)
         except (struct.error, TypeError, ValueError, LookupError, AttributeError) as error:
             raise Malformed("bad_pickle", f"Its pickle is damaged ({error!r:.120}).") from error
         finally:
             self._stack, self._marks = [], []
 
-    def _run(self, memo: Memo) -> Any:
+    def _run(self, memo: Memo, max_operations: int) -> Any:
         stack = self._stack
         push = stack.append
         window, base, at, refill_at, window_size = b"", self.position, 0, 0, 4096
         # The frequent operations are written out here, by number, for speed.
-        for _ in range(MAX_OPERATIONS):
+        for _ in range(max_operations):
             if at >= refill_at:
                 base, at, window_size = base + at, 0, min(window_size * 2, 1 << 20)
                 window = self._source.read(base, max(0, min(window_size, self._end - base)))
@@ -105,6 +106,14 @@ class Unpickler:
                 stack[0x84 - code :] = [tuple(stack[0x84 - code :])]
             elif code == 0x52:  # REDUCE
                 push(self._calls.call(stack.pop(-2), stack.pop()))
+            elif code == 0x75:  # SETITEMS
+                self._set_items(self._since_mark())
+            elif code == 0x62:  # BUILD
+                state = stack.pop()
+                if type(stack[-1]) is Instance:
+                    self._calls.set_state(stack[-1], state)
+            elif code == 0x81:  # NEWOBJ
+                push(Instance(stack.pop(-2), tuple(stack.pop())))
             elif code in _FRESH:
                 push(_FRESH[code]())
             elif code in _STRINGS:
@@ -131,7 +140,7 @@ class Unpickler:
                 return stack.pop()
             elif not self._build(window[at - 1 : at]):
                 at = self._with_argument(window, at, memo)
-        raise Malformed("not_inspected", f"Its pickle has over {MAX_OPERATIONS:,} operations.")
+        raise Malformed("not_inspected", f"Its pickle has over {max_operations:,} operations.")
 
     def _since_mark(self) -> list[Any]:
         mark = self._marks.pop()
@@ -139,27 +148,31 @@ class Unpickler:
         del self._stack[mark:]
         return items
 
+    def _set_items(self, items: list[Any]) -> None:
+        keys, values = items[::2], items[1::2]
+        if keys and type(keys[0]) is Instance and keys[0].kind in self._calls.collectors:
+            collect = self._calls.collectors[keys[0].kind]
+            for key, value in zip(keys, values, strict=True):
+                collect(key, value)
+        else:
+            _container(self._stack[-1], dict).update(zip(map(_hashable, keys), values, strict=True))
+
     def _build(self, code: bytes) -> bool:
         """Carry out an operation that has no argument; False if `code` is not one."""
         stack = self._stack
         if code == op.BINPERSID:
             stack[-1] = self._calls.storage(stack[-1])
-        elif code in (op.SETITEMS, op.SETITEM, op.DICT):
-            items = [stack.pop(-2), stack.pop()] if code == op.SETITEM else self._since_mark()
-            if code == op.DICT:
-                stack.append({})
-            pairs = zip(map(_hashable, items[::2]), items[1::2], strict=True)
-            _container(stack[-1], dict).update(pairs)
+        elif code == op.SETITEM:
+            self._set_items([stack.pop(-2), stack.pop()])
+        elif code == op.DICT:
+            items = self._since_mark()
+            stack.append({})
+            self._set_items(items)
         elif code in (op.APPENDS, op.APPEND, op.ADDITEMS):
             items = [stack.pop()] if code == op.APPEND else self._since_mark()
             _container(stack[-1], list).extend(items)
-        elif code == op.BUILD:
-            state = stack.pop()
-            if isinstance(stack[-1], Instance):
-                self._calls.set_state(stack[-1], state)
-        elif code in (op.NEWOBJ, op.NEWOBJ_EX):
-            if code == op.NEWOBJ_EX:
-                stack.pop()
+        elif code == op.NEWOBJ_EX:
+            stack.pop()
             args = stack.pop()
             stack[-1] = Instance(stack[-1], tuple(args))
         elif code == op.STACK_GLOBAL:

@@ -13,9 +13,11 @@ import torch
 from trainkeep.drill.digests import local_part
 
 # The columns of a window. NaN is itself a finding, so "no value" needs separate columns.
-LOSS, HAS_LOSS, GRAD_SQUARED, HAS_GRAD, COMPUTE, DATA_WAIT = range(6)
-COLUMNS = 6
+LOSS, HAS_LOSS, GRAD_SQUARED, HAS_GRAD, GRAD_GIVEN, CHANGING, COMPUTE, DATA_WAIT = range(8)
+COLUMNS = 8
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
+# Up to this many values, copying a tensor costs less than a call of its own.
+_SMALL = 4096
 
 
 class Clock:
@@ -52,6 +54,10 @@ class Reading:
     grad_norm: Any = None
     # How many ranks report this same part of the gradient.
     grad_copies: float = 1.0
+    # The script gave the norm; it was not measured here.
+    is_norm_given: bool = False
+    # The script has said that the loss changes, over this many steps from this one.
+    changing_steps: int = 0
     data_waits: list[tuple[Any, Any]] = field(default_factory=list)
     # Time spent on other ranks' gradients, on saving or on evaluation: not this rank's work.
     pauses: list[tuple[Any, Any]] = field(default_factory=list)
@@ -90,10 +96,17 @@ class Window:
                 row[LOSS], row[HAS_LOSS] = loss, 1
             if norm is not None:
                 row[GRAD_SQUARED], row[HAS_GRAD] = norm * norm / reading.grad_copies, 1
+            row[GRAD_GIVEN], row[CHANGING] = reading.is_norm_given, reading.changing_steps
             row[DATA_WAIT] = self._clock.total(reading.data_waits)
             whole = self._clock.total([(reading.began, reading.ended)])
             row[COMPUTE] = max(0.0, whole - row[DATA_WAIT] - self._clock.total(reading.pauses))
         return rows, bool(np.isfinite(self._numbers[-1] or 0.0))
+
+
+def are_finite(tensors: Iterable[torch.Tensor]) -> bool:
+    """Exact, where a norm can overflow. This waits for the device."""
+    parts = (local_part(tensor) for tensor in tensors)
+    return all(bool(part.isfinite().all()) for part in parts if part.element_size() > 1)
 
 
 def scalar(value: Any) -> Any:
@@ -106,17 +119,20 @@ def scalar(value: Any) -> Any:
 
 def norm_of(tensors: Iterable[torch.Tensor]) -> torch.Tensor | float | None:
     """The 2-norm of this rank's part of some tensors. What is on a device stays there."""
-    squares, elsewhere = [], []
+    large: list[torch.Tensor] = []
+    small: list[torch.Tensor] = []
+    elsewhere = []
     for tensor in tensors:
         if type(tensor) in _PLAIN and tensor.is_cpu and tensor.dtype is torch.float32:
             if tensor.is_sparse:
                 tensor = tensor.coalesce().values()
-            # The CPU has no fused kernel, and BLAS is several times as fast as torch's own norm.
             flat = tensor.detach() if tensor.requires_grad else tensor
             flat = flat if flat.dim() == 1 else flat.ravel()
-            squares.append(flat.dot(flat).item())
+            (small if flat.numel() <= _SMALL else large).append(flat)
         else:
             elsewhere.append(tensor)
+    # The CPU has no fused kernel, and BLAS is several times as fast as torch's own norm.
+    squares = [flat.dot(flat).item() for flat in (*large, *([torch.cat(small)] if small else ()))]
     fused = _fused_norm(elsewhere) if elsewhere else None
     if fused is None:
         return math.sqrt(sum(squares)) if squares else None

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from trainkeep.distributed import zero
 from trainkeep.distributed.ranks import Ranks
 from trainkeep.drill.record import bytes_digest
 
@@ -19,10 +20,12 @@ _GENERATOR_NAMES = ("torch's", "NumPy's", "Python's", "the dataset's own")
 
 def unsaved_parameters(model: torch.nn.Module, optimizers: list[Any]) -> list[str]:
     """Where trainable parameters hide that `model.state_dict()` does not hold."""
-    seen = {id(weight) for weight in model.parameters()}
+    seen = {id(weight) for weight in (*model.parameters(), *zero.master_weights(model))}
     places = []
     for prefix, module in model.named_modules():
         for name, value in vars(module).items():
+            if name == "_layer_specs":  # DeepSpeed's pipeline lists other ranks' layers there.
+                continue
             hidden = {id(each) for each in _trainable_in(value)} - seen
             if hidden:
                 places.append(f"{prefix}.{name}".lstrip("."))
@@ -57,16 +60,16 @@ class SeedCheck:
         if self._probe:
             loader.worker_init_fn = self._probe
         # Each worker has started by the time it has delivered a batch, if it ever does.
-        self._looks_left = max(ranks.gather(workers))
+        self._looks_left = int(ranks.highest(workers)[0])
 
     def after_step(self) -> None:
         if not self._looks_left:
             return
         self._looks_left -= 1
-        marks = self._ranks.gather(self._probe.marks() if self._probe else [])
-        if not self._looks_left or all(worker[0] for rank in marks for worker in rank):
+        own = self._probe.marks() if self._probe else []
+        if not self._looks_left or not self._ranks.total(sum(not each[0] for each in own))[0]:
             self._looks_left = 0
-            if self._ranks.is_first and (warning := _shared_seeds(marks)):
+            if warning := _shared_seeds(self._ranks.gather_first(own)):
                 logger.warning("%s", warning)
 
 

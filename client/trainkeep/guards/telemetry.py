@@ -1,16 +1,20 @@
-"""Heartbeats with each rank's step times, sent in batches by rank 0."""
+"""Heartbeats with the loss and the ranks' step times, sent in batches by rank 0."""
 
 import threading
 import uuid
-from collections.abc import Sequence
-
-import numpy as np
+from collections.abc import Callable, Sequence
+from typing import Any
 
 from trainkeep.api.client import route, timestamp
 from trainkeep.api.reporter import Reporter
+from trainkeep.guards.judging import StepNumbers
+from trainkeep.guards.timed_ranks import RankTimes
 
 # Rows (steps times ranks) in one request.
 _LARGEST_BATCH = 20_000
+_MOST_STEPS = 1_000
+
+_Window = tuple[list[StepNumbers], list[RankTimes]]
 
 
 class Telemetry:
@@ -20,51 +24,68 @@ class Telemetry:
         self._reporter = reporter
         self._nodes = nodes
         self._lock = threading.Lock()
-        self._steps: list[int] = []
-        self._times: list[np.ndarray] = []
+        self._windows: list[_Window] = []
+        # Called on the reporter's thread at each heartbeat.
+        self.on_beat: Callable[[], None] = lambda: None
         self._moved = True
         self.phase = "startup"
         self.step = 0
+        self._moves = 0
+
+    def state(self) -> dict[str, object]:
+        """For a supervisor: something that changes with every sign of progress."""
+        return {"phase": self.phase, "step": self.step, "moves": self._moves}
 
     def progress(self, phase: str | None = None, step: int | None = None) -> None:
         self.phase = phase or self.phase
         self.step = self.step if step is None else step
+        self._moves += 1
         self._moved = True
 
-    def add(self, steps: list[int], times: np.ndarray) -> None:
-        """`times` is [rank, step, (compute, data wait)]."""
+    def add(self, steps: list[StepNumbers], ranks: list[RankTimes]) -> None:
         if self._reporter.client:
             with self._lock:
-                self._steps += steps
-                self._times.append(times)
+                self._windows.append((steps, ranks))
                 self._moved = True
 
     def beat(self) -> None:
         with self._lock:
             moved, self._moved = self._moved, False
-            steps, self._steps = self._steps, []
-            windows, self._times = self._times, []
+            windows, self._windows = self._windows, []
         if not moved:
             return
-        times = np.concatenate(windows, axis=1).round(6) if windows else np.zeros((0, 0, 2))
-        length = max(1, min(1000, _LARGEST_BATCH // len(self._nodes)))
-        for start in range(0, len(steps) or 1, length):
-            some = steps[start : start + length]
-            ranks = [
-                {
-                    "rank": rank,
-                    "node": self._nodes[rank],
-                    "steps": [[step, *pair] for step, pair in zip(some, pairs, strict=True)],
-                }
-                for rank, pairs in enumerate(times[:, start : start + length].tolist())
-            ]
-            self._reporter.send(
-                "POST",
-                route("runs", self._reporter.run, "telemetry"),
-                id=str(uuid.uuid4()),
-                attempt=self._reporter.attempt,
-                sent_at=timestamp(),
-                phase=self.phase,
-                step=self.step,
-                ranks=ranks,
-            )
+        batch: list[_Window] = []
+        count = 0
+        for steps, ranks in windows:
+            if count >= min(_MOST_STEPS, _LARGEST_BATCH // len(ranks)):
+                self._send(batch)
+                batch, count = [], 0
+            batch.append((steps, ranks))
+            count += len(steps)
+        self._send(batch)
+        self.on_beat()
+
+    def _send(self, windows: list[_Window]) -> None:
+        entries: dict[int, dict[str, Any]] = {}
+        for steps, ranks in windows:
+            for rank, role, times in ranks:
+                new = {"rank": rank, "node": self._nodes[rank], "steps": []}
+                entry = entries.setdefault(rank, new | ({"role": role} if role else {}))
+                entry["steps"] += ([one.step, *two] for one, two in zip(steps, times, strict=True))
+        losses = [
+            one.for_the_curve()
+            for steps, _ in windows
+            for one in steps
+            if (one.loss, one.grad_norm) != (None, None)
+        ]
+        self._reporter.send(
+            "POST",
+            route("runs", self._reporter.run, "telemetry"),
+            id=str(uuid.uuid4()),
+            attempt=self._reporter.attempt,
+            sent_at=timestamp(),
+            phase=self.phase,
+            step=self.step,
+            ranks=list(entries.values()),
+            losses=losses or None,
+        )

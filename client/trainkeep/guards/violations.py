@@ -1,15 +1,17 @@
-"""Responds to a guard violation: files an incident and, for an armed job, arranges a rollback."""
+"""Responds to a guard violation: files an incident and, if the job stops, arranges a rollback."""
 
 import logging
 import time
+from pathlib import Path
 from typing import Any
 
 from trainkeep.api.client import timestamp
 from trainkeep.api.disk import read_record, write_record
 from trainkeep.api.errors import GuardTripped, ResumeError
 from trainkeep.api.run_context import RunContext
-from trainkeep.distributed.ranks import Ranks
 from trainkeep.guards.judging import Guards, Violation
+from trainkeep.guards.rises import Rises
+from trainkeep.guards.team import Team
 
 logger = logging.getLogger("trainkeep")
 
@@ -17,11 +19,16 @@ logger = logging.getLogger("trainkeep")
 _REMINDER_SECONDS = 600
 
 
+def trips_path(context: RunContext) -> Path:
+    return context.home / "trips.json"
+
+
 def earlier_violations(context: RunContext, limits: Guards, *, armed: bool) -> list[dict[str, Any]]:
-    """The run's armed trips so far. Refuses to start a job that was halted."""
-    path = context.home / "trips.json"
+    """The trips that have stopped the run so far. Refuses to start a job that was halted."""
+    path = trips_path(context)
     violations = (read_record(path) or {"trips": []})["trips"]
-    if armed and limits.on_repeat == "halt" and violations and violations[-1]["halted"]:
+    last = violations[-1] if violations else {}
+    if limits.on_repeat == "halt" and last.get("halted") and (armed or last.get("stops")):
         raise ResumeError(
             f"Run {context.run} is halted: its guards tripped twice at step "
             f"{violations[-1]['step']}, which points to the data. Fix that and delete "
@@ -36,7 +43,7 @@ class Responder:
     def __init__(
         self,
         context: RunContext,
-        ranks: Ranks,
+        ranks: Team,
         limits: Guards,
         earlier: list[dict[str, Any]],
         *,
@@ -46,7 +53,8 @@ class Responder:
         self._ranks = ranks
         self._limits = limits
         self._earlier = earlier
-        self._armed = armed
+        self.armed = armed
+        self._tainted_since: list[float] = []
         self._reported: dict[str, tuple[str, float]] = {}
         self.skipped_steps: dict[int, str] = {
             step: violation["incident"]
@@ -55,6 +63,10 @@ class Responder:
             for step in range(violation["step"], violation["step"] + violation["length"])
         }
 
+    def rises(self, step: int) -> Rises:
+        """What answers the divergences of an attempt that starts after `step`."""
+        return Rises(self._context, self._ranks, step, self._tainted_since, armed=self.armed)
+
     def note_skip(self, step: int) -> None:
         if self._ranks.is_first:
             text = f"The update of step {step} was skipped: its batches tripped a guard twice."
@@ -62,7 +74,7 @@ class Responder:
             self._context.reporter.comment(self.skipped_steps[step], text)
 
     def respond(self, violation: Violation, occurred_at: float, suspect_since: float) -> None:
-        if not self._armed:
+        if not (self.armed or violation.stops):
             if self._ranks.is_first:
                 self._report_only(violation, occurred_at, suspect_since)
             return
@@ -81,9 +93,12 @@ class Responder:
             lambda: self._roll_back(violation, title, occurred_at, suspect_since, repeat, halted)
         )
         if halted:
-            raise GuardTripped(f"{title}. The run is halted until a person has investigated.")
+            message = f"{title}. The run is halted until a person has investigated."
+            raise GuardTripped(message, violation.cause, is_halted=True)
         skipping = ", and skips those batches" if repeat else ""
-        raise GuardTripped(f"{title}. The next start rolls back{skipping}.")
+        odd = sorted({self._ranks.nodes[rank] for rank in violation.ranks})
+        message = f"{title}. The next start rolls back{skipping}."
+        raise GuardTripped(message, violation.cause, odd if violation.cause == "sdc" else ())
 
     def _report_only(self, violation: Violation, occurred_at: float, suspect_since: float) -> None:
         incident, when = self._reported.get(violation.guard, (None, float("-inf")))
@@ -123,7 +138,8 @@ class Responder:
         if violation.cause == "numerics":
             entry = {"step": violation.step, "length": violation.length, "incident": incident}
             entry.update(guard=violation.guard, repeat=bool(repeat), halted=halted)
-            write_record(self._context.home / "trips.json", {"trips": [*self._earlier, entry]})
+            entry.update(stops=violation.stops)
+            write_record(trips_path(self._context), {"trips": [*self._earlier, entry]})
 
     def _file(
         self,
@@ -135,12 +151,14 @@ class Responder:
         **fields: Any,
     ) -> str:
         nodes = list(dict.fromkeys(self._ranks.nodes[rank] for rank in violation.ranks))
-        details = {"guard": violation.guard, "armed": self._armed, **details}
+        # The server takes "armed" to say that the job has stopped.
+        details = {"guard": violation.guard, "armed": self.armed or violation.stops, **details}
         if 0 < len(violation.ranks) < self._ranks.size:
             details.update(ranks=violation.ranks[:100], hosts=nodes[:100])
         if taint_since is not None:
             # Vital: a registry that has not received the incident would offer a tainted checkpoint.
             fields.update(suspect_since=timestamp(taint_since), is_vital=True)
+            self._tainted_since.append(taint_since)
             self._context.offline_index.taint_since(taint_since)
         return self._context.reporter.file_incident(
             title,

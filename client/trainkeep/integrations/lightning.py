@@ -15,9 +15,11 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from trainkeep.checkpointing.commit import Checkpoint, Draft
-from trainkeep.checkpointing.data_position import announce_epoch
-from trainkeep.checkpointing.rng import capture_rng, restore_rng
+from trainkeep.checkpointing.optimizer_state import casts_undone
+from trainkeep.checkpointing.rng import capture_rng, restore_rng, rng_untouched
 from trainkeep.checkpointing.rotation import LAST_SAFE
+from trainkeep.integrations import lightning_data as data
+from trainkeep.integrations.lightning_requeue import SaveOnSignal, is_users_choice
 from trainkeep.storage import is_s3, normalize_uri
 from trainkeep.training.job import Job, Trainee
 from trainkeep.training.opening import open_job
@@ -52,7 +54,9 @@ class LightningCallback(Callback):
         self._saved_state: dict[str, Any] = {}
         self._loaded_state: dict[str, Any] = {}
         self._loader_states: list[dict[str, Any]] = []
+        self._order: data.ReplayedBatches | None = None
         self._losses: list[Any] = []
+        self._logged_earlier: dict[str, Any] = {}
         self._guards_rotation = False
         self._weights_only: set[str] = set()
         self._step = 0
@@ -66,9 +70,21 @@ class LightningCallback(Callback):
         self._patch(trainer._checkpoint_connector, "resume_start", self._resume, trainer)
         self._patch(trainer, "save_checkpoint", self._save, trainer)
         self._patch(trainer.strategy, "remove_checkpoint", self._remove)
+        self._patch(trainer.strategy, "load_optimizer_state_dict", _load_optimizers, trainer)
+        self._patch(trainer.fit_loop, "_load_combined_loader_states", self._place_loaders, trainer)
+        self._ahead = ahead = data.ReadAhead()
+        self._patch(trainer.fit_loop.epoch_loop, "_on_before_fetch", ahead.before_reading, trainer)
+        self._on_signal = SaveOnSignal(trainer)
+        self._patch(trainer._signal_connector, "_slurm_sigusr_handler_fn", self._on_signal.note)
+        self._patch(trainer._checkpoint_connector, "hpc_save_path", self._signal_save_path, trainer)
         writer = trainer.strategy.checkpoint_io
         if type(writer).__name__ == "AsyncCheckpointIO":
             self._patch(writer.checkpoint_io, "save_checkpoint", self._write_in_background)
+
+    def expect_loss_change(self, reason: str = "", *, steps: int = 1) -> None:
+        """While it trains: the loss is meant to change, over `steps` steps, as with new data."""
+        if self._job and self._job.monitor:
+            self._job.monitor.expect_loss_change(reason, steps)
 
     def state_dict(self) -> dict[str, Any]:
         """Add each rank's state: Lightning saves no generators, and only rank 0's loaders."""
@@ -89,24 +105,28 @@ class LightningCallback(Callback):
             return
         loaded, self._loaded_state = self._loaded_state, {}
         if loaded.get("ends_epoch"):
-            _leave_saved_epoch(trainer, self._loader_states)
+            data.leave_saved_epoch(trainer, self._loader_states)
+            if self._order and (position := _position_in(loaded, trainer)):
+                self._order.go_past(position)
         if len(loaded.get("rng_states", [])) == self._job.ranks.size:
-            restore_rng(loaded["rng_states"][self._job.ranks.rank])
+            restore_rng(loaded["rng_states"][self._job.ranks.rank], pl_module)
+            self._job.generators_restored(pl_module)
         if loaded.get("ends_epoch"):
-            _begin_epoch(trainer)
+            data.begin_epoch(trainer)
         schedulers = [each.scheduler for each in trainer.lr_scheduler_configs]
         has_scaler = getattr(trainer.precision_plugin, "scaler", None) is not None
         self._step = trainer.global_step
-        self._job.begin(
-            Trainee(trainer.model, trainer.optimizers, schedulers, has_scaler), self._step
-        )
+        parts = (trainer.model, trainer.optimizers, schedulers, has_scaler)
+        self._job.begin(Trainee(*parts, loaders=data.loaders_of(trainer)), self._step)
         self._mark_idle()
 
     def on_train_batch_start(
         self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int
     ) -> None:
+        if self._order:
+            self._order.go_on()
         if self._job:
-            self._job.batch(batch)
+            self._job.batch(batch, trainer.current_epoch)
             if self._job.monitor:
                 self._job.monitor.waited_for_data(self._idle_since)
 
@@ -128,17 +148,24 @@ class LightningCallback(Callback):
             losses, self._losses, self._step = self._losses, [], trainer.global_step
             if self._job.end_step(self._step, sum(losses) if losses else None):
                 trainer.save_checkpoint(f"{self._folder(trainer)}/step-{self._step:08d}.ckpt")
+            self._on_signal.answer(self._job.ranks)
         self._mark_idle()
 
     def on_validation_start(self, trainer: Any, pl_module: Any) -> None:
         if self._job:
             self._validation.enter_context(self._job.phase("evaluating"))
+            self._logged_earlier = dict(trainer._logger_connector._callback_metrics)
 
     def on_validation_batch_end(self, *arguments: Any, **options: Any) -> None:
         if self._job:
             self._job.progress()
 
     def on_validation_end(self, trainer: Any, pl_module: Any) -> None:
+        if self._job and not trainer.sanity_checking:
+            # Lightning keeps each name's last value for ever, and makes a new tensor for a new one.
+            logged, earlier = trainer.callback_metrics.items(), self._logged_earlier
+            scores = {name: value for name, value in logged if value is not earlier.get(name)}
+            self._job.record_metrics(trainer.global_step, scores)
         self._validation.close()
         self._mark_idle()
 
@@ -172,17 +199,33 @@ class LightningCallback(Callback):
         **kwargs: Any,
     ) -> None:
         if self._job is None:
-            options = (
-                replace(self._options, resume=checkpoint_path) if checkpoint_path else self._options
-            )
+            is_told = is_users_choice(trainer, checkpoint_path)
+            options = replace(self._options, resume=checkpoint_path) if is_told else self._options
             folder = self._folder(trainer)
             found = [] if is_s3(folder) else Path(folder).glob("*.ckpt")
+            unknown = iter([checkpoint_path] if checkpoint_path else found)
             self._job = open_job(
-                folder, options, lambda: next(map(str, found), None), insist=bool(checkpoint_path)
+                folder, options, lambda: next(map(str, unknown), None), insist=is_told
             )
             self._guard_rotation(self._job, trainer)
             checkpoint_path = self._job.checkpoint and str(self._job.checkpoint)
         load(checkpoint_path, *args, **kwargs)
+
+    def _place_loaders(self, load_states: Callable[[], None], trainer: Any) -> None:
+        """Lightning has new loaders, and is about to make their iterators."""
+        loaded = self._loaded_state
+        is_mid_epoch = bool(loaded) and not loaded.get("ends_epoch")
+        saved_ranks = len(loaded.get("rng_states", []))
+        if is_mid_epoch and saved_ranks not in (0, trainer.world_size):
+            data.refuse_to_reshard(trainer, saved_ranks)
+        load_states()
+        self._ahead.states_before = self._loader_states if is_mid_epoch else []
+        if self._order:
+            self._order.close()
+        self._order = data.ReplayedBatches.of(data.loaders_of(trainer))
+        if is_mid_epoch and self._order and (position := _position_in(loaded, trainer)):
+            data.announce_current_epoch(trainer)
+            self._order.go_to(position)
 
     def _folder(self, trainer: Any) -> str:
         if self._directory is None:
@@ -191,6 +234,10 @@ class LightningCallback(Callback):
             given = getattr(trainer.checkpoint_callback, "dirpath", None)
             self._directory = given or trainer.default_root_dir
         return normalize_uri(self._directory)
+
+    def _signal_save_path(self, _: Callable[..., str], trainer: Any, root: Any) -> str:
+        """Beside the other checkpoints: the Trainer's root may lie outside the storage roots."""
+        return f"{self._folder(trainer)}/hpc_ckpt_{trainer.global_step}.ckpt"
 
     def _save(
         self,
@@ -215,12 +262,15 @@ class LightningCallback(Callback):
         with job.phase("saving"):
             job.catch_up()
             saver.before_writing(uri)
+            generators = capture_rng(trainer.lightning_module)
             self._saved_state = {
-                "rng_states": job.ranks.gather(capture_rng()),
+                "rng_states": job.ranks.gather(generators),
                 "ends_epoch": trainer.is_last_batch,
+                "loader_states": job.ranks.gather(self._ahead.loader_states(trainer)),
             }
-            if job.ranks.size > 1 and (loaders := trainer.fit_loop._combined_loader) is not None:
-                self._saved_state["loader_states"] = job.ranks.gather(loaders._state_dicts())
+            if self._order:
+                used = trainer.fit_loop.epoch_loop.batch_progress.current.ready
+                self._saved_state["positions"] = job.ranks.gather(self._order.position(used))
             written: Future[None] = Future()
             is_async = type(trainer.strategy.checkpoint_io).__name__ == "AsyncCheckpointIO"
             if is_async and job.ranks.is_first:
@@ -229,7 +279,9 @@ class LightningCallback(Callback):
                 written.set_result(None)
             save(filepath, weights_only, *args, **kwargs)
             checkpoint = Checkpoint(saver.new_id(), trainer.global_step, uri)
-            saver.commit(checkpoint, Draft(uri, written.result), time.monotonic() - began)
+            with rng_untouched():  # A hook may have drawn since, and the witness is of the file.
+                restore_rng(generators, trainer.lightning_module)
+                saver.commit(checkpoint, Draft(uri, written.result), time.monotonic() - began)
         self._mark_idle()
 
     def _write_in_background(
@@ -272,31 +324,20 @@ class LightningCallback(Callback):
         job, self._job = self._job, None
         self._validation.close()
         self._patches.close()
+        order, self._order = self._order, None
+        if order:
+            order.close()
         if job:
             job.close(error=error)
 
 
-def _leave_saved_epoch(trainer: Any, states: list[dict[str, Any]]) -> None:
-    """Run stateful loaders out of the epoch that was saved.
-
-    Lightning either drops their state, which repeats the first shuffle, or takes the exhausted
-    epoch for the next one.
-    """
-    loaders = trainer.fit_loop._combined_loader.flattened
-    stateful = [each for each in loaders if hasattr(each, "load_state_dict")]
-    if states and len(states) == len(stateful):
-        for loader, state in zip(stateful, states, strict=True):
-            # A finished StatefulDataLoader would shuffle once more before `_begin_epoch` does.
-            unfinished = {"_iterator_finished": False} if "_iterator_finished" in state else {}
-            loader.load_state_dict({**state, **unfinished})
-        next(iter(trainer.fit_loop._data_fetcher), None)
+def _load_optimizers(load: Callable[..., None], trainer: Any, *args: Any, **kwargs: Any) -> None:
+    with ExitStack() as stack:
+        for optimizer in trainer.optimizers:
+            stack.enter_context(casts_undone(optimizer))
+        load(*args, **kwargs)
 
 
-def _begin_epoch(trainer: Any) -> None:
-    """Make the loader's iterator again.
-
-    Lightning made it too early: a shuffle needs the epoch and the restored seeds.
-    """
-    for loader in trainer.fit_loop._combined_loader.flattened:
-        announce_epoch(loader, trainer.current_epoch)
-    iter(trainer.fit_loop._data_fetcher)
+def _position_in(state: dict[str, Any], trainer: Any) -> dict[str, Any] | None:
+    positions = state.get("positions", [])
+    return positions[trainer.global_rank] if len(positions) == trainer.world_size else None

@@ -6,6 +6,7 @@ an earlier start can never be mistaken for this start's.
 
 import time
 import uuid
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -17,17 +18,17 @@ _POLL_SECONDS = 0.1
 _RENEW_SECONDS = 0.25
 
 
-def ask_leader(home: Path, index: int, node: str, timeout: float) -> dict[str, Any]:
-    """Announce this node, and return the leader's answer."""
+def ask_leader(home: Path, index: int, facts: dict[str, Any], timeout: float) -> dict[str, Any]:
+    """Announce this wrapper with some facts about it, and return the leader's answer."""
     name = uuid.uuid4().hex
     request, answer = home / "joining" / f"{name}.ask", home / "joining" / f"{name}.answer"
     deadline, beat = time.monotonic() + timeout, 0
     try:
         while time.monotonic() < deadline:
-            write_record(request, {"index": index, "node": node, "beat": (beat := beat + 1)})
+            write_record(request, {**facts, "index": index, "beat": (beat := beat + 1)})
             # Listing the directory bypasses an NFS client's cached "no such file".
-            if answer in answer.parent.iterdir() and (facts := read_record(answer)):
-                return facts
+            if answer in answer.parent.iterdir() and (plan := read_record(answer)):
+                return plan
             time.sleep(_RENEW_SECONDS)
     finally:
         request.unlink(missing_ok=True)
@@ -35,10 +36,10 @@ def ask_leader(home: Path, index: int, node: str, timeout: float) -> dict[str, A
     raise ResumeUndecided(_lonely(home, "The first node's `trainkeep run` did not answer"))
 
 
-def await_followers(home: Path, count: int, timeout: float) -> dict[Path, str]:
-    """Wait until `count` others are there. Returns each one's request and node."""
+def await_followers(home: Path, count: int, timeout: float) -> dict[Path, dict[str, Any]]:
+    """Wait until `count` others are there. Returns each one's request and facts."""
     first_seen: dict[Path, int] = {}
-    alive: dict[int, tuple[Path, str]] = {}
+    alive: dict[int, tuple[Path, dict[str, Any]]] = {}
     deadline = time.monotonic() + timeout
     while len(alive) < count:
         if time.monotonic() > deadline:
@@ -46,7 +47,7 @@ def await_followers(home: Path, count: int, timeout: float) -> dict[Path, str]:
         for path in (home / "joining").glob("[!.]*.ask"):
             request = read_record(path)
             if request and first_seen.setdefault(path, request["beat"]) != request["beat"]:
-                alive[request["index"]] = (path, request["node"])
+                alive[request["index"]] = (path, request)
         time.sleep(_POLL_SECONDS)
     requests = dict(alive[index] for index in sorted(alive))
     for stale in first_seen.keys() - requests.keys():
@@ -54,7 +55,7 @@ def await_followers(home: Path, count: int, timeout: float) -> dict[Path, str]:
     return requests
 
 
-def answer_followers(requests: dict[Path, str], facts: dict[str, Any]) -> None:
+def answer_followers(requests: Iterable[Path], facts: dict[str, Any]) -> None:
     for request in requests:
         write_record(request.with_suffix(".answer"), facts)
 

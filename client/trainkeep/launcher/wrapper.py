@@ -1,21 +1,18 @@
-"""Runs a command as one attempt of a run.
-
-Forwards signals to it, relays its output and keeps the end of that output.
-"""
+"""Runs a command, relays its output and keeps the end of that output."""
 
 import os
 import selectors
-import signal
 import subprocess
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from types import FrameType
+
+from trainkeep.launcher.signals import Signals
+from trainkeep.slurm.signals import STOPS, WARNINGS
 
 _LOG_TAIL_BYTES = 256 * 1024
-_STOPS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
-_FORWARDED = (*_STOPS, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2)
+_LONGEST_LINE_BYTES = 64 * 1024
 
 
 @dataclass(frozen=True)
@@ -29,22 +26,19 @@ class Ending:
 
     @property
     def was_told_to_stop(self) -> bool:
-        """Slurm's warning before a time limit is often SIGUSR1."""
-        return bool(self.received & set(_STOPS)) or self.killed_by in self.received
+        return bool(self.received & STOPS) or self.killed_by in self.received
+
+    @property
+    def was_warned(self) -> bool:
+        return bool(self.received & WARNINGS)
 
 
-def run_command(command: Sequence[str], environment: Mapping[str, str]) -> Ending:
-    received: set[int] = set()
-    child: subprocess.Popen[bytes] | None = None
-
-    def forward(number: int, _: FrameType | None) -> None:
-        received.add(number)
-        # A terminal sends Ctrl-C to the child itself, and a second one means "abort" to many.
-        if child and not (number in (signal.SIGINT, signal.SIGQUIT) and _is_in_foreground()):
-            child.send_signal(number)
-
-    wanted = [each for each in _FORWARDED if signal.getsignal(each) is not signal.SIG_IGN]
-    earlier = {each: signal.signal(each, forward) for each in wanted}
+def run_command(
+    command: Sequence[str],
+    environment: Mapping[str, str],
+    signals: Signals,
+    on_output: Callable[[bytes], None],
+) -> Ending:
     try:
         # It stays in this process group, so whatever kills the group kills it too.
         child = subprocess.Popen(
@@ -53,26 +47,25 @@ def run_command(command: Sequence[str], environment: Mapping[str, str]) -> Endin
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,
         )
-        for number in tuple(received):
-            child.send_signal(number)
-        with child:
-            tail = _relay(child)
     except OSError as error:
         message = f"trainkeep run: {command[0]}: {error.strerror}\n".encode()
         _write_all(2, message)
         return Ending(126, None, frozenset(), message)
-    finally:
-        for number, handler in earlier.items():
-            signal.signal(number, handler)
+    signals.pass_on_to(child)
+    with child:
+        tail = _relay(child, on_output)
     killed_by = -child.returncode if child.returncode < 0 else None
     status = 128 + killed_by if killed_by else child.returncode
-    return Ending(status, killed_by, frozenset(received), tail)
+    return Ending(status, killed_by, frozenset(signals.received), tail)
 
 
-def _relay(child: "subprocess.Popen[bytes]") -> bytes:
-    """Copy the child's output to ours until it has exited, and return the end of it."""
+def _relay(child: "subprocess.Popen[bytes]", on_output: Callable[[bytes], None]) -> bytes:
+    """Copy the child's output to ours until it has exited, and return the end of it.
+
+    `on_output` gets whole lines, since a number that is cut in two reads as another.
+    """
     assert child.stdout and child.stderr
-    tail = bytearray()
+    tail, unfinished = bytearray(), {1: b"", 2: b""}
     with selectors.DefaultSelector() as pipes:
         pipes.register(child.stdout, selectors.EVENT_READ, 1)
         pipes.register(child.stderr, selectors.EVENT_READ, 2)
@@ -83,6 +76,8 @@ def _relay(child: "subprocess.Popen[bytes]") -> bytes:
                 if not chunk:
                     pipes.unregister(pipe.fileobj)
                 _write_all(pipe.data, chunk)
+                lines, unfinished[pipe.data] = _whole_lines(unfinished[pipe.data], chunk)
+                on_output(lines)
                 tail += chunk
                 del tail[:-_LOG_TAIL_BYTES]
             # A process that it left behind may hold the pipes open for ever.
@@ -93,15 +88,17 @@ def _relay(child: "subprocess.Popen[bytes]") -> bytes:
     return bytes(tail)
 
 
+def _whole_lines(unfinished: bytes, chunk: bytes) -> tuple[bytes, bytes]:
+    """The lines that are now whole, and the rest. A progress bar ends its line with a bracket."""
+    text = unfinished + chunk
+    if not chunk or text.rstrip(b" ").endswith(b"]") and b"\r" in text:
+        return text, b""
+    end = max(text.rfind(b"\n"), text.rfind(b"\r")) + 1
+    return text[:end], text[end:][:_LONGEST_LINE_BYTES]
+
+
 def _write_all(descriptor: int, data: bytes) -> None:
     # A full log disk or a closed pipe is no reason to stop training.
     with suppress(OSError):
         while data:
             data = data[os.write(descriptor, data) :]
-
-
-def _is_in_foreground() -> bool:
-    try:
-        return os.tcgetpgrp(0) == os.getpgrp()
-    except OSError:
-        return False

@@ -4,10 +4,10 @@ import argparse
 import logging
 import os
 import uuid
-from dataclasses import asdict
+from dataclasses import asdict, dataclass
 from typing import Any
 
-from trainkeep.api.client import timestamp
+from trainkeep.api.clock import now
 from trainkeep.api.errors import NoSafeCheckpoint, ResumeUndecided, StartRefused
 from trainkeep.api.run_context import RunContext
 from trainkeep.api.run_name import INFERRED_VARIABLE, RunName
@@ -15,32 +15,68 @@ from trainkeep.api.start_check import StartCheck
 from trainkeep.checkpointing.loading import choose_for_command
 from trainkeep.discovery.hard_links import put_back
 from trainkeep.distributed import launch
+from trainkeep.distributed.places import place_in_launch
 from trainkeep.errors import TrainkeepError
 from trainkeep.hostlist import compress
-from trainkeep.launcher import rendezvous, watcher
+from trainkeep.launcher import log_guards, rendezvous, watcher
 from trainkeep.launcher.command_line import make_resolver
 from trainkeep.storage import normalize_uri
+from trainkeep.training import restarts
+from trainkeep.training.beginning import describe_beginning
 from trainkeep.training.handover import Handover
 
 logger = logging.getLogger("trainkeep")
 
+_Facts = dict[str, Any]
 _RENDEZVOUS_SECONDS = 1800.0
 _REFUSALS = {kind.__name__: kind for kind in (NoSafeCheckpoint, StartRefused)}
 
 
-def plan_start(context: RunContext, name: RunName, args: argparse.Namespace) -> dict[str, Any]:
-    """The `environment` to add and each node's `delays`, the same on every node."""
-    index, count = launch.place_in_launch()
-    return _lead(context, name, args, count - 1) if index == 0 else _follow(context, index)
+@dataclass(frozen=True)
+class Plan:
+    """How to start the command. All but `index` is the same for every wrapper of the attempt."""
+
+    index: int
+    count: int
+    nodes: list[str]
+    # To add to the command's.
+    environment: dict[str, str]
+    # How long each node waits before it loads the checkpoint.
+    delays: dict[str, float]
+
+    @property
+    def is_first(self) -> bool:
+        return self.index == 0
+
+    @property
+    def is_last(self) -> bool:
+        return self.index == self.count - 1
+
+
+def plan_start(context: RunContext, name: RunName, args: argparse.Namespace) -> Plan:
+    index, count = place_in_launch(args.command)
+    own = {
+        "node": launch.node_name(),
+        "gpus": launch.visible_gpus(),
+        "launchers": restarts.launchers(),
+    }
+    if index == 0:
+        return Plan(index, count, **_lead(context, name, args, own, count - 1))
+    plan = rendezvous.ask_leader(context.home, index, own, 2 * _RENDEZVOUS_SECONDS)
+    if "error" in plan:
+        raise _REFUSALS.get(plan["kind"], ResumeUndecided)(plan["error"])
+    return Plan(index, count, **plan)
 
 
 def _lead(
-    context: RunContext, name: RunName, args: argparse.Namespace, follower_count: int
-) -> dict[str, Any]:
+    context: RunContext, name: RunName, args: argparse.Namespace, own: _Facts, follower_count: int
+) -> _Facts:
     followers = rendezvous.await_followers(context.home, follower_count, _RENDEZVOUS_SECONDS)
-    nodes = [launch.node_name(), *followers.values()] if followers else launch.allocated_nodes()
+    wrappers = [own, *followers.values()]
+    if not followers:
+        wrappers = [{**own, "node": node} for node in launch.allocated_nodes()]
     try:
-        plan = _open_attempt(context, name, args, list(dict.fromkeys(nodes)))
+        plan = open_attempt(context, name, args, wrappers)
     except TrainkeepError as error:
         refusal = {"error": str(error), "kind": type(error).__name__}
         rendezvous.answer_followers(followers, refusal)
@@ -49,17 +85,19 @@ def _lead(
     return plan
 
 
-def _follow(context: RunContext, index: int) -> dict[str, Any]:
-    plan = rendezvous.ask_leader(context.home, index, launch.node_name(), 2 * _RENDEZVOUS_SECONDS)
-    if "error" in plan:
-        raise _REFUSALS.get(plan["kind"], ResumeUndecided)(plan["error"])
-    return plan
+def _gpus_of(wrappers: list[_Facts]) -> int | None:
+    """Wrappers on one node see the same GPUs, unless each is in a pod of its own."""
+    apart = launch.is_in_kubernetes() and not launch.is_under_torchrun()
+    seen = {index if apart else each["node"]: each["gpus"] for index, each in enumerate(wrappers)}
+    return sum(filter(None, seen.values())) or None
 
 
-def _open_attempt(
-    context: RunContext, name: RunName, args: argparse.Namespace, nodes: list[str]
-) -> dict[str, Any]:
-    started_at = timestamp()
+def open_attempt(
+    context: RunContext, name: RunName, args: argparse.Namespace, wrappers: list[_Facts]
+) -> _Facts:
+    """Returns the shared part of a Plan. Each wrapper has a `node`, `gpus` and `launchers`."""
+    started_at, nodes = now(), list(dict.fromkeys(each["node"] for each in wrappers))
+    log_guards.refuse_if_halted(context, args.log_guards)
     resolver = make_resolver(context, nodes, args)
     fleet = args.fleet or os.environ.get("TRAINKEEP_FLEET") or None
     directory = normalize_uri(args.checkpoint_dir) if args.checkpoint_dir else None
@@ -67,10 +105,14 @@ def _open_attempt(
         context, name, nodes, fleet=fleet, directory=directory, saves_there=args.watch
     )
     check.run()
-    starts_over = args.no_resume and not launch.is_restart()
     is_caught_up = not args.watch or watcher.catch_up(args.checkpoint_dir, context.run, args.keep)
+    launchers = (launcher for each in wrappers for launcher in each["launchers"])
+    marks = restarts.marks_of("", launchers) if args.no_resume else []
+    if starts_over := args.no_resume and restarts.should_obey(context, resolver, "", marks):
+        resolver.note_told("")
     point = None if starts_over else choose_for_command(resolver, context.reporter)
-    check.run()
+    if not resolver.was_offline:
+        check.run()
     if point and name.is_inferred and not directory:
         logger.warning(
             "The run was named %s after its job, and resumes from %s. Pass --checkpoint-dir to "
@@ -83,10 +125,10 @@ def _open_attempt(
     opening = {
         "id": str(uuid.uuid4()),
         "nodes": nodes,
-        "started_at": started_at,
+        **describe_beginning(started_at, len(nodes), _gpus_of(wrappers)),
         "resumed_from": point.id if point else None,
         "fleet": fleet,
-        "environment": launch.describe_launch(),
+        "environment": launch.describe_launch() | ({restarts.FIELD: marks} if marks else {}),
         "clock": context.reporter.clock_note(),
     }
     context.reporter.open_attempt(**opening)
@@ -98,6 +140,7 @@ def _open_attempt(
         "TRAINKEEP_RESUME_FROM": put_back(point.uri) if point else "",
         "TRAINKEEP_RESUME_STEP": str(point.step) if point else "",
         "TRAINKEEP_EXCLUDE_NODES": compress(resolver.exclude_nodes),
+        log_guards.VARIABLE: args.log_guards,
     }
     if name.is_inferred:
         environment[INFERRED_VARIABLE] = context.run
@@ -106,4 +149,4 @@ def _open_attempt(
         environment["TRAINKEEP_OFFLINE_RESUME"] = "1"
     if starts_over:
         environment["TRAINKEEP_NO_RESUME"] = "1"
-    return {"environment": environment, "delays": point.delays if point else {}}
+    return {"nodes": nodes, "environment": environment, "delays": point.delays if point else {}}

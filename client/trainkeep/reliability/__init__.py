@@ -10,6 +10,7 @@ from trainkeep.reliability._fleet import (
     Repairs,
     merge_outages,
     summarize_repairs,
+    time_quantile,
 )
 from trainkeep.reliability._interval import (
     OVERHEAD_BUDGET,
@@ -20,6 +21,7 @@ from trainkeep.reliability._interval import (
     save_overhead,
     young_interval,
 )
+from trainkeep.reliability._job_spares import JobSpares
 from trainkeep.reliability._mtbf import (
     BURST_GAP,
     DAY,
@@ -29,6 +31,7 @@ from trainkeep.reliability._mtbf import (
     burst_starts,
     estimate_mtbf,
 )
+from trainkeep.reliability._observed import Observed, Stretch, join_stretches
 from trainkeep.reliability._offenders import Offender, offender_lift, repeat_offenders
 from trainkeep.reliability._plan import (
     PUBLISHED_DEFAULTS,
@@ -46,6 +49,7 @@ from trainkeep.reliability._spares import (
     backtest_spares,
     binomial_spares,
     daily_failure_chance,
+    observed_days,
     recommend_policy,
 )
 from trainkeep.reliability._timeline import (
@@ -67,6 +71,7 @@ __all__ = [
     "FleetHistory",
     "HOUR",
     "Incident",
+    "JobSpares",
     "Label",
     "Ledger",
     "Mtbf",

@@ -1,4 +1,4 @@
-"""The three quantiles that the metrics need, so that the client does without SciPy."""
+"""The quantiles that the metrics need, so that the client does without SciPy."""
 
 import math
 from functools import lru_cache
@@ -27,6 +27,15 @@ def poisson_quantile(q: float, mean: float) -> int:
         return 0
     counts = _likely_counts(mean)
     return int(counts[np.searchsorted(_cumulative(mean / counts[1:]), q)])
+
+
+def poisson_tail(mean: float, length: int) -> np.ndarray:
+    """P(Poisson(mean) > k) for each k below `length`."""
+    if mean - _REACH * (math.sqrt(mean) + 2) >= length:
+        return np.ones(length)
+    counts = _likely_counts(mean)
+    above = 1 - _cumulative(mean / counts[1:])
+    return np.interp(np.arange(length), counts, above, left=1.0, right=0.0)
 
 
 @lru_cache(maxsize=4096)

@@ -3,6 +3,8 @@
 import math
 from bisect import bisect_left
 from collections.abc import Iterable, Iterator
+from itertools import groupby
+from operator import attrgetter, itemgetter
 
 from trainkeep.reliability._lineage import Lineage
 from trainkeep.reliability._mtbf import DAY, burst_starts
@@ -12,6 +14,7 @@ from trainkeep.reliability._timeline import Label, Span, Timeline
 
 _ABANDONED_AFTER = DAY
 _PHASES = ("detection", "localization", "restart", "restart")
+_saved_at = attrgetter("at")
 
 
 def run_timeline(
@@ -37,10 +40,13 @@ def run_timeline(
     if (silent_since := run.abandoned_at()) is not None:
         ordered[-1] = ordered[-1]._replace(ended_at=silent_since, reason="lost")
         run = _Run(ordered, saved, logged, now)
+    if saves_recorded:
+        run.find_rollbacks()
     # Later spans override earlier ones where they overlap.
     spans = [
         *run.training(),
-        *(run.lost_work() if saves_recorded else ()),
+        *run.silence(),
+        *run.lost_work,
         *run.saving(),
         *run.waiting(),
         *run.standing_still(),
@@ -66,8 +72,16 @@ class _Run:
         # Incidents that stalled an attempt without ending it, each with the attempt's number and
         # the stall's end.
         self.stalls: list[tuple[Incident, int, float]] = []
+        self.lost_work: list[Span] = []
+        self._faults = {incident.id: incident for incident in incidents if not incident.planned}
         for incident in incidents:
-            self._place(incident)
+            if not incident.outside:
+                self._place(incident)
+            elif (number := self.numbers.get(incident.attempt or "")) is not None:
+                stop = self.stops[number]
+                stop.consider(
+                    incident, bool(self.lineage.last_save(number, incident.began, stop.at))
+                )
 
     def _place(self, incident: Incident) -> None:
         """Decide whether an incident ended an attempt, paused one, or never touched the job."""
@@ -98,7 +112,7 @@ class _Run:
         return None
 
     def start(self) -> float:
-        return min(self.starts[0], _known(self.attempts[0].queued_at, math.inf))
+        return min(self._allocated(0), _known(self.attempts[0].queued_at, math.inf))
 
     def end(self) -> float:
         """Return the end of the timeline.
@@ -106,6 +120,9 @@ class _Run:
         For a stopped run that is its stop, unless it failed recently and is still losing time.
         """
         stop = self.stops[-1]
+        if stop.attempt.ended_at is None and not any(end == self.now for _, _, end in self.stalls):
+            # What it has done since its last sign of life is not known yet.
+            return min(self.now, self._last_sign(len(self.stops) - 1))
         abandoned = stop.at + _ABANDONED_AFTER
         recovered = stop.incident is not None and stop.incident.recovered_at is not None
         if stop.failure and not recovered and self.now < abandoned:
@@ -124,11 +141,50 @@ class _Run:
         for stop in self.stops:
             yield Span(stop.attempt.started_at, stop.at, Label("productive", stop.attempt.id))
 
-    def lost_work(self) -> Iterator[Span]:
+    def silence(self) -> Iterator[Span]:
+        """From each attempt's last sign of life to its end. Finishing is a sign of life."""
+        for number, stop in enumerate(self.stops):
+            if stop.attempt.reason != "completed" and (since := self._last_sign(number)) < stop.at:
+                yield Span(since, stop.at, stop.label("detection", stop.attempt))
+
+    def _last_sign(self, number: int) -> float:
+        """An attempt that sends no heartbeats is taken to be alive for as long as it lasts."""
+        attempt, saves = self.attempts[number], self.lineage.saves[number]
+        seen = _known(attempt.last_seen_at, math.inf)
+        return max(seen, attempt.started_at, saves[-1].at if saves else seen)
+
+    def _allocated(self, number: int) -> float:
+        """When the attempt began to hold its nodes."""
+        start = min(self.starts[number], _known(self.attempts[number].allocated_at, math.inf))
+        return max(start, self.stops[number - 1].at) if number else start
+
+    def find_rollbacks(self) -> None:
+        """Work out which training was thrown away, and for what fault, however the job stopped."""
+        whole = [
+            stop.planned and not self.lineage.went_back(number)
+            for number, stop in enumerate(self.stops[:-1])
+        ]
         # Until another attempt starts, only a failure is known to have lost anything.
-        whole = [stop.planned for stop in self.stops[:-1]] + [not self.stops[-1].failure]
-        for number, start, end, by in self.lineage.lost(whole):
-            yield Span(start, end, self.stops[by].label("lost_work", self.attempts[number]))
+        lost = self.lineage.lost([*whole, not self.stops[-1].failure])
+        for by, group in groupby(lost, key=itemgetter(3)):
+            stop, parts = self.stops[by], [part[:3] for part in group]
+            skipped = [save for part in parts for save in self.lineage.saves_in(*part)]
+            fault = self._fault_behind(skipped)
+            if fault and stop.incident is None and stop.attempt.reason == "cancelled":
+                stop.incident = fault._replace(halts=False)
+            damaged = bool(skipped) and not any(s.usable or s.spoiled_by for s in skipped)
+            for number, start, end in parts:
+                label = stop.label("lost_work", self.attempts[number])
+                if fault:
+                    label = Label("lost_work", label.attempt, fault.id, fault.cause)
+                elif damaged and not stop.failure:
+                    label = Label("lost_work", label.attempt, None, "checkpoint")
+                self.lost_work.append(Span(start, end, label))
+
+    def _fault_behind(self, skipped: list[Save]) -> Incident | None:
+        """The real incident that taints the oldest of the saves that a restart passed over."""
+        names = (save.spoiled_by or "" for save in sorted(skipped, key=_saved_at))
+        return next((self._faults[name] for name in names if name in self._faults), None)
 
     def saving(self) -> Iterator[Span]:
         for stop, saves in zip(self.stops, self.lineage.saves, strict=True):
@@ -143,22 +199,24 @@ class _Run:
             bucket = "queue" if stop.requeued else "restart"
             yield Span(stop.at, stop.resumed_at, stop.label(bucket, stop.attempt))
         for number, attempt in enumerate(self.attempts):
-            if attempt.training_at is not None:
-                ready = min(attempt.training_at, self.stops[number].at)
-                yield Span(attempt.started_at, ready, self._getting_ready(number, "restart"))
+            ready = max(attempt.started_at, _known(attempt.training_at, -math.inf))
+            ready = min(ready, self.stops[number].at)
+            if (allocated := self._allocated(number)) < ready:
+                yield Span(allocated, ready, self._getting_ready(number, "restart"))
             yield from self._queue(number, -math.inf)
 
     def _getting_ready(self, number: int, bucket: str) -> Label:
         attempt, before = self.attempts[number], self.stops[number - 1]
-        # Once a planned stop's job is submitted again, it waits like any other.
-        if number == 0 or (before.planned and bucket == "queue"):
+        # Once a planned stop's job is submitted again, it waits and starts up like any other.
+        if number == 0 or before.planned:
             return Label(bucket, attempt.id)
         return before.label(bucket, attempt)
 
     def _queue(self, number: int, not_before: float) -> Iterator[Span]:
         if number < len(self.attempts) and (queued := self.attempts[number].queued_at) is not None:
             start = max(queued, not_before, self.stops[number - 1].at if number else queued)
-            yield Span(start, self.starts[number], self._getting_ready(number, "queue"))
+            if start < (allocated := self._allocated(number)):
+                yield Span(start, allocated, self._getting_ready(number, "queue"))
 
     def standing_still(self) -> Iterator[Span]:
         for incident, number, end in reversed(self.stalls):
@@ -195,7 +253,7 @@ class _Run:
         if over is None or over <= resumed or self.attempts[number + 1].training_at is not None:
             return resumed
         trained = self.lineage.last_save(number + 1, resumed, over)
-        return resumed if trained or over > self.stops[number + 1].at else over
+        return resumed if trained or over >= self.stops[number + 1].at else over
 
 
 def _phases(

@@ -42,6 +42,19 @@ class Lineage:
             else None
         )
 
+    def saves_in(self, number: int, start: float, end: float) -> list[Save]:
+        """The attempt's saves in (start, end]."""
+        saves = self.saves[number]
+        first, last = (bisect_right(saves, at, key=lambda save: save.at) for at in (start, end))
+        return saves[first:last]
+
+    def went_back(self, number: int) -> bool:
+        """Whether the next attempt's own steps show that it left an unusable last save behind."""
+        if number + 1 == len(self.saves) or not (self.saves[number] and self.saves[number + 1]):
+            return False
+        last = self.saves[number][-1]
+        return not last.usable and self.saves[number + 1][0].step <= last.step
+
     def lost(self, kept_whole: Sequence[bool]) -> Iterator[tuple[int, float, float, int]]:
         """(attempt, start, end, the attempt whose stop lost it), the first loss of each last.
 

@@ -12,6 +12,7 @@ from trainkeep.reliability._interval import (
     save_overhead,
     young_interval,
 )
+from trainkeep.reliability._job_spares import JobSpares, job_spares
 from trainkeep.reliability._mtbf import DAY, HOUR, availability
 from trainkeep.reliability._spares import binomial_spares, daily_failure_chance
 from trainkeep.reliability._timeline import DEFAULT_OBJECTIVE
@@ -25,6 +26,8 @@ PUBLISHED_DEFAULTS: dict[str, tuple[float, str]] = {
     "node_mtbf": (DAY / 0.0065, "6.5 failures in 1,000 node-days (Meta, arXiv 2410.21680)"),
     "save": (10.0, "assumed: an asynchronous save that blocks for 10 s"),
     "recovery": (600.0, "assumed: the default recovery budget of 10 min"),
+    "time_limit": (DAY, "assumed: the job gets a new allocation every 24 h"),
+    "requeue": (1800.0, "assumed: a job that has run out of spares waits 30 min for new nodes"),
 }
 
 
@@ -54,6 +57,9 @@ class Plan:
     spares: int
     spares_assume: str
     warnings: list[str]
+    # Idle nodes inside the job's own allocation, whereas `spares` is the cluster's reserve for it.
+    job_spares: JobSpares
+    job_spares_options: list[JobSpares]
 
 
 def plan_job(
@@ -66,8 +72,13 @@ def plan_job(
     repair: float | None = None,
     interval: float | None = None,
     objective: float = DEFAULT_OBJECTIVE,
+    time_limit: float = PUBLISHED_DEFAULTS["time_limit"][0],
+    requeue: float = PUBLISHED_DEFAULTS["requeue"][0],
 ) -> Plan:
-    """Times are seconds. `repair` is the mean time for which a failed node stays out."""
+    """Times are seconds. `repair` is the mean time for which a failed node stays out.
+
+    `time_limit` is how long an allocation lasts, and `requeue` the wait for a new one.
+    """
     _require("gpus", gpus, 1, MAX_GPUS)
     _require("gpus_per_node", gpus_per_node, 1, MAX_GPUS)
     _require("node_mtbf", node_mtbf, 1, _LONGEST, " seconds")
@@ -76,6 +87,8 @@ def plan_job(
     _require("repair", repair, 0, _LONGEST, " seconds")
     _require("interval", interval, _SHORTEST, _LONGEST, " seconds")
     _require("objective", objective, 0, 1)
+    _require("time_limit", time_limit, 1, _LONGEST, " seconds")
+    _require("requeue", requeue, 0, _LONGEST, " seconds")
 
     nodes = math.ceil(gpus / gpus_per_node)
     mtbf = node_mtbf / nodes
@@ -99,6 +112,13 @@ def plan_job(
     else:
         out = repair / (node_mtbf + repair)
         assume = f"independent failures, repaired in {spoken_duration(repair)}; bursts need more"
+    advised, options = job_spares(
+        nodes=nodes,
+        gpus_per_node=gpus_per_node,
+        node_mtbf=node_mtbf,
+        time_limit=time_limit,
+        requeue=requeue,
+    )
     return Plan(
         gpus=gpus,
         nodes=nodes,
@@ -114,6 +134,8 @@ def plan_job(
         spares=binomial_spares(nodes, out),
         spares_assume=assume,
         warnings=warnings,
+        job_spares=advised,
+        job_spares_options=options,
     )
 
 

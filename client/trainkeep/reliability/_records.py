@@ -5,7 +5,10 @@ from typing import NamedTuple
 
 
 class Attempt(NamedTuple):
-    """One stretch of a run. `resumed_from` is a save's id; `training_at`, its first step."""
+    """One stretch of a run. `resumed_from` is a save's id; `training_at`, its first step.
+
+    `allocated_at` is when it got its nodes, and `last_seen_at` its last heartbeat.
+    """
 
     id: str
     started_at: float
@@ -14,10 +17,15 @@ class Attempt(NamedTuple):
     resumed_from: str | None = None
     queued_at: float | None = None
     training_at: float | None = None
+    allocated_at: float | None = None
+    last_seen_at: float | None = None
 
 
 class Save(NamedTuple):
-    """A checkpoint, which blocked training for `blocking` seconds up to `at`."""
+    """A checkpoint, which blocked training for `blocking` seconds up to `at`.
+
+    `spoiled_by` is the id of an incident that taints it.
+    """
 
     id: str
     at: float
@@ -25,12 +33,15 @@ class Save(NamedTuple):
     blocking: float = 0.0
     attempt: str | None = None
     usable: bool = True
+    spoiled_by: str | None = None
 
 
 class Incident(NamedTuple):
     """Any of the times may be unknown. A `planned` one counts on neither side of ETTR.
 
     One that does not `halt` the job (a slow node, a drill's finding) costs no time to detect.
+    An `outside` one was not filed on this run, but struck its nodes or tainted its checkpoints. It
+    can explain a stop or a rollback, and says nothing about when the job stood still.
     """
 
     id: str
@@ -43,6 +54,7 @@ class Incident(NamedTuple):
     planned: bool = False
     attempt: str | None = None
     halts: bool = True
+    outside: bool = False
 
     @property
     def times(self) -> list[float]:

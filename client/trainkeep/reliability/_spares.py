@@ -12,7 +12,8 @@ import numpy as np
 
 from trainkeep.reliability._distributions import binomial_quantile, poisson_quantile
 from trainkeep.reliability._fleet import FleetHistory, time_quantile
-from trainkeep.reliability._mtbf import DAY
+from trainkeep.reliability._mtbf import BURST_GAP, DAY
+from trainkeep.reliability._repair_queue import nodes_down_quantile
 
 TARGET_COVERAGE = 0.99
 WARM_UP_DAYS = 30
@@ -21,6 +22,10 @@ MAX_BACKTEST_DAYS = 3660
 # next months will differ from the last.
 _MEMORY_DAYS = 120
 _MEASURED_QUANTILE = 0.995
+ADVISED_POLICY = "bursts_and_repairs"
+# It plans for half of the shortfall that the target allows, and keeps half for being wrong.
+_ADVISED_QUANTILE = 1 - (1 - TARGET_COVERAGE) / 2
+_BURST_MEMORY = 365 * DAY
 
 
 def binomial_spares(nodes: int, p: float, coverage: float = TARGET_COVERAGE) -> int:
@@ -32,11 +37,35 @@ def daily_failure_chance(node_mtbf: float) -> float:
     return -math.expm1(-DAY / node_mtbf)
 
 
-class _Days:
-    """A history cut into days, and the time that each day spent at each count of nodes down."""
+def observed_days(history: FleetHistory, since: float, until: float) -> list[float]:
+    """When each day of a backtest starts. Its days skip the time that was not observed."""
+    count = math.ceil(history.observed.seconds(since, until) / DAY)
+    return [history.observed.shifted(since, number * DAY) for number in range(count)]
+
+
+class _Bursts:
+    """The outages of a window, chained into bursts, and when each was repaired."""
 
     def __init__(self, history: FleetHistory, since: float, until: float) -> None:
-        self.starts = [since + number * DAY for number in range(math.ceil((until - since) / DAY))]
+        self._starts = np.array([outage.start for outage in history.started(since, until)])
+        self._firsts = np.flatnonzero(np.diff(self._starts, prepend=-math.inf) > BURST_GAP)
+        self._ends = np.sort([o.end for o in history.outages if o.end is not None])
+
+    def sizes(self, since: float, until: float) -> np.ndarray:
+        """The size of each burst that began in a window, as far as it had got by the end."""
+        first, last = np.searchsorted(self._starts, [since, until])
+        begun = self._firsts[slice(*np.searchsorted(self._firsts, [first, last]))]
+        return np.diff(begun, append=last)
+
+    def repaired(self, since: float, until: float) -> int:
+        return int(np.diff(np.searchsorted(self._ends, [since, until]))[0])
+
+
+class _Days:
+    """Observed days, and the time that each spent at each count of nodes down."""
+
+    def __init__(self, history: FleetHistory, since: float, until: float) -> None:
+        self.starts = observed_days(history, since, until)
         self.ends = [*self.starts[1:], until][: len(self.starts)]
         self.times = list(map(history.down.time_at_each, self.starts, self.ends))
         levels = [np.flatnonzero(time) for time in self.times]
@@ -72,6 +101,10 @@ class _Outlook:
     time_at_each: np.ndarray
     time_at_each_level: np.ndarray
     time_at_each_rise: np.ndarray
+    bursts: int
+    repaired: int
+    # Of a longer past than the rest, as large bursts are rare.
+    burst_sizes: np.ndarray
 
     @property
     def failures_a_day(self) -> float:
@@ -100,6 +133,23 @@ def _measured_level(seen: _Outlook) -> int:
 
 def _measured_rise(seen: _Outlook) -> int:
     return seen.down + time_quantile(seen.time_at_each_rise, _MEASURED_QUANTILE)
+
+
+def _bursts_and_repairs(seen: _Outlook) -> int:
+    sizes = seen.burst_sizes if len(seen.burst_sizes) else np.array([1])
+    days = seen.fleet_time / seen.size / DAY if seen.size else 0.0
+    # Faults of unknown length leave no downtime, and are taken to last the day.
+    repairs = seen.repaired * DAY / seen.downtime if seen.downtime else 0.0
+    needed = nodes_down_quantile(
+        _ADVISED_QUANTILE,
+        down=seen.down,
+        # One a month more than was seen, as a quiet month does not show that nothing can fail.
+        bursts_a_day=(seen.bursts / days if days else 0.0) + 1 / WARM_UP_DAYS,
+        burst_sizes=np.bincount(sizes) / len(sizes),
+        repairs_a_day=repairs,
+    )
+    # One spare always waits, and no fleet needs more than it has nodes.
+    return max(seen.down, min(seen.size, max(needed, seen.down + 1)))
 
 
 class _Policy(NamedTuple):
@@ -159,9 +209,14 @@ _POLICIES = (
         "The pool is topped up daily, and no day is worse than the worst of the last 120.",
         lambda seen: max(seen.down + len(seen.time_at_each_rise) - 1, _poisson(seen) + 1),
     ),
+    _Policy(
+        ADVISED_POLICY,
+        "Bursts and repairs",
+        "The pool is topped up daily. Bursts come and repairs end at the last 30 days' rates, and "
+        "bursts are as large as in the last year.",
+        _bursts_and_repairs,
+    ),
 )
-# With nothing to test on, take the policy that needs the least history.
-_UNTESTED_CHOICE = "down_plus_poisson_plus_one"
 
 
 @dataclass(frozen=True)
@@ -185,23 +240,23 @@ def backtest_spares(
     Coverage is the share of time with no more nodes down than the pool. With under 30 days of
     history there is nothing to replay, and only `today` has a value.
     """
-    if until - since > MAX_BACKTEST_DAYS * DAY:
+    if history.observed.seconds(since, until) > MAX_BACKTEST_DAYS * DAY:
         raise ValueError(f"a backtest covers at most {MAX_BACKTEST_DAYS} days")
     pools: list[list[int]] = [[] for _ in _POLICIES]
     covered, held = np.zeros(len(_POLICIES)), np.zeros(len(_POLICIES))
-    days = _Days(history, since, until)
+    days, bursts = _Days(history, since, until), _Bursts(history, since, until)
     for number in range(WARM_UP_DAYS, len(days.starts)):
         if (number - WARM_UP_DAYS) % resize_days == 0:
-            seen = _outlook(history, since, days.starts[number], days.before(number))
+            seen = _outlook(history, bursts, since, days.starts[number], days.before(number))
             current = [policy.pool(seen) for policy in _POLICIES]
         within = np.cumsum(days.times[number])
         covered += within[np.minimum(current, len(within) - 1)]
-        held += np.multiply(current, days.ends[number] - days.starts[number])
+        held += np.multiply(current, within[-1])
         for record, pool in zip(pools, current, strict=True):
             record.append(pool)
 
-    tested = until - since - WARM_UP_DAYS * DAY
-    seen = _outlook(history, since, until, days.before(len(days.starts)))
+    tested = history.observed.seconds(since, until) - WARM_UP_DAYS * DAY
+    seen = _outlook(history, bursts, since, until, days.before(len(days.starts)))
     return [
         PolicyResult(
             policy.name,
@@ -217,19 +272,18 @@ def backtest_spares(
 
 
 def recommend_policy(results: list[PolicyResult]) -> PolicyResult:
-    """The smallest mean pool that held 99%, or failing that the pool that came closest."""
-    if not results[0].pools:
-        return next(result for result in results if result.policy == _UNTESTED_CHOICE)
-    return min(
-        results,
-        key=lambda result: (-min(result.coverage or 0, TARGET_COVERAGE), result.mean_pool),
-    )
+    """Always the same one: the policy that did best on a past is flattered by that past."""
+    return next(result for result in results if result.policy == ADVISED_POLICY)
 
 
 def _outlook(
-    history: FleetHistory, since: float, now: float, past: tuple[np.ndarray, np.ndarray]
+    history: FleetHistory,
+    bursts: _Bursts,
+    since: float,
+    now: float,
+    past: tuple[np.ndarray, np.ndarray],
 ) -> _Outlook:
-    start = max(since, now - WARM_UP_DAYS * DAY)
+    start = max(since, history.observed.shifted(now, -WARM_UP_DAYS * DAY))
     time = history.down.time_at_each(start, now)
     return _Outlook(
         size=history.size.at(now),
@@ -240,4 +294,7 @@ def _outlook(
         time_at_each=time,
         time_at_each_level=past[0],
         time_at_each_rise=past[1],
+        bursts=len(bursts.sizes(start, now)),
+        repaired=bursts.repaired(start, now),
+        burst_sizes=bursts.sizes(history.observed.shifted(now, -_BURST_MEMORY), now),
     )

@@ -9,6 +9,7 @@ from trainkeep.reliability._timeline import Label
 
 _FAILED_REASONS = frozenset({"failed", "lost"})
 _CHOSEN_REASONS = frozenset({"completed", "cancelled"})
+_ROLLBACK_REASONS = _FAILED_REASONS | {"cancelled"}
 _REQUEUE_CAUSES = {"preempted": "preemption", "time_limit": "time_limit"}
 # A job trains and saves through these until somebody stops it.
 _LINGERING_CAUSES = TAINTING_CAUSES | {"fail_slow"}
@@ -22,7 +23,7 @@ class Stop:
     at: float
     resumed_at: float
     incident: Incident | None = None
-    _doubt: tuple[bool, bool] = (True, True)
+    _doubt: tuple[bool, bool, bool] = (True, True, True)
 
     def consider(self, incident: Incident, saved_since: bool) -> bool:
         """Whether an incident may have ended the attempt. The likeliest one is kept.
@@ -35,6 +36,7 @@ class Stop:
         doubt = (
             went_on and incident.cause not in TAINTING_CAUSES and not incident.planned,
             incident.cause == "unknown" and not incident.planned,
+            incident.outside,
         )
         if self.incident is None or doubt < self._doubt:
             self.incident, self._doubt = incident, doubt
@@ -45,6 +47,10 @@ class Stop:
         still_running = self.attempt.ended_at is None and self.resumed_at == float("inf")
         if still_running or (over is not None and over < self.at):
             return False
+        if incident.outside and incident.cause in TAINTING_CAUSES:
+            # It may taint days of attempts, which mostly ended for reasons of their own.
+            found = max(incident.began, incident.detected_at or incident.began)
+            return reason in _ROLLBACK_REASONS and found <= self.at + BURST_GAP
         if incident.planned:
             return incident.began <= self.at + BURST_GAP and (over is not None or not saved_since)
         if not incident.halts and incident.cause not in _LINGERING_CAUSES:

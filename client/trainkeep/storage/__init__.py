@@ -27,10 +27,12 @@ def open_location(
     uri: str | PathLike[str],
     roots: Sequence[str] | None = None,
     limiter: RateLimiter | None = None,
+    *,
+    patience: float = 0,
 ) -> Location:
     """Open the file or directory at `uri`, without touching storage.
 
-    `roots=None` allows any URI.
+    `roots=None` allows any URI. `patience` is for how many seconds S3 may throttle a request.
     """
     uri = normalize_uri(uri)
     if roots is not None:
@@ -38,5 +40,5 @@ def open_location(
     if is_s3(uri):
         from trainkeep.storage.s3 import S3Location
 
-        return S3Location(uri, roots, limiter)
+        return S3Location(uri, roots, limiter, patience)
     return LocalLocation(uri, roots, limiter)

@@ -105,6 +105,21 @@ class Location(ABC):
             return [self.stat(self.name)]
         return sorted(self._walk(), key=lambda info: info.path)
 
+    def beside(self, path: str) -> "Location":
+        """The directory that holds this file."""
+        return type(self)(self.uri_of(path).rpartition("/")[0], self._roots, self._limiter)
+
+    def require_confined(self) -> None:
+        """Raise `OutsideRoots` if a link leads out, before another library reads the files."""
+        for info in self.files() if self._roots is not None else ():
+            if not info.version:
+                self.stat(info.path)
+
+    def pace(self, size: int) -> None:
+        """Count bytes that another library has read towards the rate limit."""
+        if self._limiter:
+            self._limiter.acquire(size)
+
     def copy_to(
         self,
         directory: str | os.PathLike[str],
@@ -139,5 +154,8 @@ class Location(ABC):
     def open(self, path: str) -> Reader: ...
 
     @abstractmethod
-    def delete(self, paths: Iterable[str]) -> None:
-        """Remove these files, and directories that this empties. Safe to repeat."""
+    def delete(self, paths: Iterable[str]) -> list[str]:
+        """Remove these files, and directories that this empties. Safe to repeat.
+
+        Returns those that are gone but still take space, as versions that a bucket holds on to.
+        """

@@ -61,33 +61,41 @@ class LocalLocation(Location):
     default_threads = min(8, _usable_cores())
 
     def stat(self, path: str) -> FileInfo:
-        place = self.uri_of(path)
+        return _info(path, self._find_file(self.uri_of(path))[1])
+
+    def _find_file(self, place: str) -> tuple[str, os.stat_result]:
         with self._translated(place):
-            status = self._resolve(place).stat()
+            # With no roots to stay inside, only a link in the last place needs resolving.
+            if self._roots is not None or stat.S_ISLNK((status := os.lstat(place)).st_mode):
+                real = str(self._resolve(place))
+                status = Path(real).stat()
+            else:
+                real = place
         if not stat.S_ISREG(status.st_mode):
             raise NotFound(f"{place} is not a regular file")
-        return _info(path, status)
+        return real, status
 
     def open(self, path: str) -> Reader:
         place = self.uri_of(path)
-        self.stat(path)
+        real, _ = self._find_file(place)
         with self._translated(place):
-            descriptor = os.open(self._resolve(place), os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
+            descriptor = os.open(real, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
             try:
                 # A directory on the way may have been swapped for a link since it was resolved.
-                opened = Path(f"/proc/self/fd/{descriptor}")
-                if opened.is_symlink():
-                    self._confine(place, str(opened.readlink()).removesuffix(" (deleted)"))
+                if self._roots is not None:
+                    opened = Path(f"/proc/self/fd/{descriptor}")
+                    if opened.is_symlink():
+                        self._confine(place, str(opened.readlink()).removesuffix(" (deleted)"))
                 return LocalReader(descriptor, path, self._limiter)
             except BaseException:
                 os.close(descriptor)
                 raise
 
-    def delete(self, paths: Iterable[str]) -> None:
+    def delete(self, paths: Iterable[str]) -> list[str]:
         try:
             places = [Path(self.uri_of(path)) for path in paths]
         except NotFound:
-            return
+            return []
         # Resolve only the directory, so that a link is deleted and not its target.
         targets = [self._resolve(str(place.parent)) / place.name for place in places]
         top = self._resolve(self.uri)
@@ -98,6 +106,7 @@ class LocalLocation(Location):
             if directory.is_relative_to(top) and str(directory) not in (self._real_roots or ()):
                 with suppress(OSError):
                     directory.rmdir()
+        return []
 
     def _is_file(self) -> bool:
         with self._translated(self.uri):
@@ -114,10 +123,8 @@ class LocalLocation(Location):
                 path = prefix + entry.name
                 try:
                     with self._translated(entry.path):
-                        place = (
-                            self._resolve(entry.path) if entry.is_symlink() else Path(entry.path)
-                        )
-                        status = place.stat()
+                        target = self._resolve(entry.path) if entry.is_symlink() else None
+                        status = (target or entry).stat()
                 except NotFound:  # A dangling link, or removed a moment ago.
                     continue
                 except OutsideRoots:  # Listed, so that reading it fails with the reason.
@@ -125,7 +132,7 @@ class LocalLocation(Location):
                     continue
                 if stat.S_ISREG(status.st_mode):
                     yield _info(path, status)
-                elif stat.S_ISDIR(status.st_mode) and place not in seen:
+                elif stat.S_ISDIR(status.st_mode) and (place := target or Path(entry)) not in seen:
                     # A link upwards would pull in the whole run, and a link to a directory
                     # inside would list its files twice.
                     inside = entry.is_symlink() and place.is_relative_to(top)

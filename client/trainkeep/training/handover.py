@@ -31,7 +31,9 @@ class Handover:
             write_record(self.path, {"run": run, "opening": opening})
 
     def read(self) -> dict[str, Any]:
-        return read_record(self.path) or {}
+        with suppress(OSError):  # The storage may be what has failed.
+            return read_record(self.path) or {}
+        return {}
 
     def note(self, **facts: Any) -> None:
         if self.path.exists():

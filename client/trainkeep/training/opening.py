@@ -28,7 +28,7 @@ def open_job(
     saves_there: checkpoints will be registered in the directory, so the server must reach it.
     """
     if drill := current_drill():
-        return DrillJob(drill)
+        return DrillJob(drill, exact=options.exact)
     return RealJob(
         normalize_uri(directory),
         options,

@@ -8,6 +8,7 @@ from datetime import timedelta
 from difflib import get_close_matches
 from typing import Any
 
+from trainkeep.api.aliases import is_reference
 from trainkeep.api.run_context import is_switched_on
 from trainkeep.errors import TrainkeepError
 from trainkeep.guards.judging import Guards
@@ -36,6 +37,8 @@ class Options:
     resume: bool | str | os.PathLike[str] = field(
         default_factory=lambda: not is_switched_on("TRAINKEEP_NO_RESUME")
     )
+    exact: bool = True
+    data_version: str | int | None = None
     weights_from: str | None = None
     resume_wait: float = field(default_factory=default_resume_wait)
     offline_resume: bool = field(default_factory=lambda: is_switched_on("TRAINKEEP_OFFLINE_RESUME"))
@@ -45,16 +48,15 @@ class Options:
     def __post_init__(self) -> None:
         if not self.heartbeat_seconds > 0 or not self.resume_wait >= 0:
             raise TrainkeepError("heartbeat_seconds must be above 0, and resume_wait 0 or more.")
-        if self.weights_from and not re.fullmatch(r"[0-9a-fA-F-]{32,36}", str(self.weights_from)):
+        if not isinstance(self.data_version, str | int | None) or len(str(self.data_version)) > 200:
+            raise TrainkeepError("data_version is a whole number, or up to 200 characters.")
+        origin = str(self.weights_from or "")
+        if origin and not (is_reference(origin) or re.fullmatch(r"[0-9a-fA-F-]{32,36}", origin)):
             raise TrainkeepError(
-                "weights_from is a checkpoint's id: see `trainkeep resume --json`."
+                "weights_from is RUN@ALIAS, or a checkpoint's id: see `trainkeep resume --json`."
             )
-        lacks_unit = isinstance(self.save_every, str) and self.save_every[-1:].isdigit()
-        if lacks_unit or isinstance(self.save_every, float | bool):
-            raise TrainkeepError("save_every is a whole number of steps, or a time such as '30m'.")
-        interval = self.save_every if isinstance(self.save_every, int) else self.save_seconds(None)
-        if interval is not None and interval <= 0:
-            raise TrainkeepError("save_every must be above 0, or None.")
+        if self.save_every != ADVISED:
+            check_interval("save_every", self.save_every)
 
     @classmethod
     def of(cls, given: dict[str, Any]) -> "Options":
@@ -68,6 +70,19 @@ class Options:
         """The interval, where it is one of time."""
         if self.save_every == ADVISED:
             return advised or _INTERVAL_WITHOUT_ADVICE
-        if isinstance(self.save_every, timedelta):
-            return self.save_every.total_seconds()
-        return parse_duration(self.save_every) if isinstance(self.save_every, str) else None
+        return interval_seconds(self.save_every)
+
+
+def check_interval(name: str, every: int | str | timedelta | None) -> None:
+    lacks_unit = isinstance(every, str) and every[-1:].isdigit()
+    if lacks_unit or isinstance(every, bool) or not isinstance(every, int | str | timedelta | None):
+        raise TrainkeepError(f"{name} is a whole number of steps, or a time such as '30m'.")
+    interval = every if isinstance(every, int) else interval_seconds(every)
+    if interval is not None and interval <= 0:
+        raise TrainkeepError(f"{name} must be above 0, or None.")
+
+
+def interval_seconds(every: int | str | timedelta | None) -> float | None:
+    if isinstance(every, timedelta):
+        return every.total_seconds()
+    return parse_duration(every) if isinstance(every, str) else None

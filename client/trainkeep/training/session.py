@@ -1,10 +1,10 @@
 """The API for a plain training loop."""
 
-import logging
 import os
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager
+from contextlib import contextmanager
+from datetime import timedelta
 from pathlib import Path
 from types import TracebackType
 from typing import Any
@@ -14,19 +14,23 @@ import torch
 from trainkeep.api.errors import StateMismatch
 from trainkeep.checkpointing import layout
 from trainkeep.checkpointing.commit import Checkpoint, Draft
-from trainkeep.checkpointing.data_position import DataPosition
-from trainkeep.checkpointing.state import State, wait_for_upload
-from trainkeep.distributed.launch import place_in_launch
+from trainkeep.checkpointing.fast_directory import FastDirectory
+from trainkeep.checkpointing.global_position import position_in
+from trainkeep.checkpointing.rng import rng_untouched
+from trainkeep.checkpointing.shards import wait_for_upload
+from trainkeep.checkpointing.state import State
+from trainkeep.checkpointing.tiers import Tiers
+from trainkeep.distributed.places import count_processes
 from trainkeep.drill.state import as_list
 from trainkeep.errors import TrainkeepError
 from trainkeep.guards.data_guard import DataGuard
 from trainkeep.guards.setup_checks import SeedCheck
 from trainkeep.storage import normalize_uri
+from trainkeep.training.fast_options import FastOptions
 from trainkeep.training.job import Trainee
 from trainkeep.training.opening import open_job
-from trainkeep.training.options import Options
-
-logger = logging.getLogger("trainkeep")
+from trainkeep.training.options import Options, interval_seconds
+from trainkeep.training.real_job import RealJob
 
 _TIERS = ("memory", "local", "remote")
 _REASONS = ("completed", "failed", "cancelled", "preempted", "time_limit")
@@ -37,8 +41,12 @@ class Session:
 
     In a distributed job every rank has one, and all make the same calls at the same steps.
     `step` is the number of optimizer steps completed, and `resumed_from` the path that was
-    loaded, or None.
+    loaded, or None. `weights_from` is what an alias in that option named, while the run has no
+    checkpoint of its own.
     """
+
+    # A framework's session has its own.
+    _state_class = State
 
     def __init__(
         self,
@@ -51,14 +59,24 @@ class Session:
         scaler: Any = None,
         extra: Mapping[str, Any] | None = None,
         global_batch_size: int | None = None,
-        exact: bool = True,
         async_save: bool = False,
+        fast_directory: str | os.PathLike[str] | None = None,
+        fast_every: int | str | timedelta | None = None,
+        fast_keep: int = 2,
+        fast_max_bytes: int | str | None = None,
         rotate: bool = False,
         load: Callable[..., int] | None = None,
         data_guard: DataGuard | None = None,
         **options: Any,
     ) -> None:
         _require_process_group()
+        fast = FastOptions.of(fast_directory, fast_every, fast_keep, fast_max_bytes)
+        if fast and load:
+            raise TrainkeepError("fast_directory holds what save() writes, so it excludes load=.")
+        self._model, self._saves_position = model, load is None
+        self._fast_every = fast.every if fast else None
+        self._tiers: Tiers | None = None
+        self._has_finished = False
         self._directory = normalize_uri(directory)
         self._async_save, self._data_guard = async_save, data_guard
         self._saved: Checkpoint | None = None
@@ -74,13 +92,13 @@ class Session:
             saves_there=load is None,
         )
         self.resumed_from: Path | None = job.checkpoint
+        self.weights_from = job.weights_from
         try:
-            has_scaler = scaler is not None and scaler.is_enabled()
-            trainee = Trainee(model, as_list(optimizer), as_list(scheduler), has_scaler)
-            self._data = (
-                None if loader is None else DataPosition(loader, job.ranks.size, global_batch_size)
-            )
-            self._state = State(
+            has_scaler = self._has_scaler(scaler)
+            loaders = [] if loader is None else [loader]
+            trainee = Trainee(model, as_list(optimizer), as_list(scheduler), has_scaler, loaders)
+            self._data = position_in(loader, job.ranks, global_batch_size)
+            self._state = self._state_class(
                 job.ranks,
                 model,
                 trainee.optimizers,
@@ -92,9 +110,14 @@ class Session:
             if job.saver:
                 job.saver.discard_unfinished(self._directory)
                 self._seeds = SeedCheck(job.ranks, loader)
+            if self._data:
+                self._data.may_change = job.data_has_changed
             if job.checkpoint:
-                self.step = self._restore(job.checkpoint, load, exact)
+                self.step = self._restore(job.checkpoint, load)
+                job.generators_restored(model)
             job.begin(trainee, self.step)
+            if fast and isinstance(job, RealJob):
+                self._open_tiers(job, fast)
         except BaseException as error:
             if job.drill and isinstance(error, StateMismatch):
                 job.drill.refuse(str(error), error.part)
@@ -116,6 +139,7 @@ class Session:
             raise TrainkeepError(
                 "Session.batches() needs the loader: pass it to trainkeep.start()."
             )
+        self._undo_peeks()
         monitor, source = self._job.monitor, self._data.draw(epochs)
         if monitor:
             monitor.restart_clock()
@@ -127,11 +151,11 @@ class Session:
                 break
             if monitor:
                 monitor.waited_for_data(asked)
-            self._job.batch(batch)
+            self._job.batch(batch, self._data.epoch)
             yield batch
         self._job.catch_up()
         # DCP needs its process group, which the script may now destroy.
-        if self._async_save and self._job.saver:
+        if (self._async_save or self._tiers) and self._job.saver:
             self._job.saver.committer.wait()
 
     def end_step(self, loss: Any = None, *, grad_norm: Any = None) -> None:
@@ -140,6 +164,8 @@ class Session:
         Pass tensors as they are, without `.item()`. `grad_norm` is what `clip_grad_norm_` returned.
         """
         self.step += 1
+        if self._data and self._saves_position:
+            self._data.note_step()
         self._measure_gradients = grad_norm is None
         if self._job.monitor and grad_norm is not None:
             self._job.monitor.note_grad_norm(grad_norm)
@@ -147,6 +173,8 @@ class Session:
             self._seeds.after_step()
         if self._job.end_step(self.step, loss):
             self.save()
+        elif self._is_fast_save_due():
+            self.save(durable=False)
 
     def check_batch(self, batch: Any, indices: Sequence[int] | torch.Tensor) -> None:
         """Have the data guard look at a batch, given the index in the dataset of each sample."""
@@ -158,26 +186,50 @@ class Session:
             for problem in self._data_guard.check(batch, indices):
                 self._job.monitor.note_bad_data(problem)
 
-    def evaluating(self) -> AbstractContextManager[None]:
-        """Wrap evaluation in this, so that it is taken neither for a hang nor for a slow step."""
-        return self._job.phase("evaluating")
+    def expect_loss_change(self, reason: str = "", *, steps: int = 1) -> None:
+        """Say that the loss is meant to change, over `steps` steps, as with a new mix of data."""
+        if self._job.monitor:
+            self._job.monitor.expect_loss_change(reason, steps)
 
-    def save(self) -> Checkpoint:
-        """Save all state atomically. Syncing, hashing and registering go on in the background."""
-        job, saver = self._job, self._job.saver
+    @contextmanager
+    def evaluating(self) -> Iterator[None]:
+        """Wrap evaluation in this, so that it is taken neither for a hang nor for a slow step.
+
+        It puts the global generators back: a resume need not repeat the evaluation to be exact.
+        """
+        with self._job.phase("evaluating"), rng_untouched(self._model):
+            yield
+
+    def record_metrics(self, metrics: Mapping[str, Any]) -> None:
+        """Give an evaluation's numbers to this step's checkpoint, before or after its save.
+
+        Rank 0's are recorded. The training loss is recorded without this.
+        """
+        self._job.record_metrics(self.step, metrics)
+
+    def save(self, *, durable: bool = True) -> Checkpoint:
+        """Save all state atomically. Syncing, hashing and registering go on in the background.
+
+        With a `fast_directory`, `durable=False` saves to that alone.
+        """
+        job, saver, tiers = self._job, self._job.saver, self._tiers
         if saver is None:
             return _never_saved(self.step)
-        if self._saved and self._saved.step == self.step:
-            return self._saved
+        saved = self._saved if self._saved and self._saved.step == self.step else None
+        if saved and (not (tiers and durable) or tiers.make_durable(is_current=True)):
+            return saved
+        self._undo_peeks()
         began = time.monotonic()
         with job.phase("saving"):
             job.catch_up()
+            if tiers:
+                self._saved = tiers.save(self.step, durable=durable, began=began)
+                self._restart_fast_interval()
+                return self._saved
             saver.committer.wait()  # So that memory and disk hold one unfinished save at most.
             name = saver.new_id()
             checkpoint = Checkpoint(
-                name,
-                self.step,
-                job.ranks.on_first(lambda: layout.free_uri(self._directory, self.step, name)),
+                name, self.step, saver.free_uri(self._directory, self.step, name)
             )
             staging = saver.staging(self._directory, name)
             finish = self._state.write(staging, self.step, name, in_background=self._async_save)
@@ -251,30 +303,68 @@ class Session:
         try:
             together = self._job.ranks.size == 1 or torch.distributed.is_initialized()
             if error is None and reason != "failed" and together:
-                self._job.finish()
+                self._finish(is_completed=reason in (None, "completed"))
         except BaseException as late:
             self._job.close(error=late)
             raise
+        finally:
+            self._has_finished = True
         self._job.close(reason, error)
-        if error is None and self._saved:
-            self._saved.wait()  # A job must not end well without its last checkpoint.
+        last = self._tiers.last_durable() if self._tiers else self._saved
+        if error is None and last:
+            last.wait()  # A job must not end well without its last checkpoint.
 
-    def _restore(self, path: Path, load: Callable[..., int] | None, exact: bool) -> int:
-        def on_mismatch(mismatch: StateMismatch) -> None:
-            # A drill loads what there is, and its comparison names the rest.
-            if exact and not (self._job.drill and mismatch.part):
-                hint = "Pass exact=False to resume with the parts of the state that match."
-                raise StateMismatch(
-                    f"Cannot resume exactly from {path}. {mismatch} {hint}", mismatch.part
-                )
-            logger.warning("This resume is not exact. %s", mismatch)
+    def _finish(self, *, is_completed: bool) -> None:
+        tiers = None if self._has_finished else self._tiers
+        if tiers:  # The nodes' own tiers may not outlive the job.
+            tiers.make_durable(is_current=False)
+        self._job.finish()
+        if tiers and is_completed:
+            tiers.free_memory()
 
+    def _open_tiers(self, job: RealJob, fast: FastOptions) -> None:
+        run = job.context.home.name
+        directory = FastDirectory(fast.directory, run, self._directory, fast.max_bytes)
+        job.ranks.on_each(directory.create)
+        self._tiers = Tiers(
+            job.context,
+            job.ranks,
+            job.saver,
+            self._state,
+            self._directory,
+            directory,
+            fast.keep,
+            job.point,
+        )
+        self._restart_fast_interval()
+
+    def _restart_fast_interval(self) -> None:
+        if (monitor := self._job.monitor) and (seconds := interval_seconds(self._fast_every)):
+            due_at = time.monotonic() + seconds
+            monitor.fast_save_is_due = False
+            monitor.is_time_for_fast_save = lambda: time.monotonic() >= due_at
+
+    def _is_fast_save_due(self) -> bool:
+        if isinstance(self._fast_every, int):
+            return self.step % self._fast_every == 0
+        return bool(self._job.monitor and self._job.monitor.fast_save_is_due)
+
+    def _restore(self, path: Path, load: Callable[..., int] | None) -> int:
         if load is None:
-            return self._state.read(path, on_mismatch)
+            complete = self._job.assembly.complete if self._job.assembly else None
+            return self._state.read(path, self._job.not_exact, complete)
         step = load(path, *self._job.bases)
         if not isinstance(step, int):
             raise TrainkeepError("load= must return the step of the checkpoint that it loaded.")
         return step
+
+    def _undo_peeks(self) -> None:
+        if self._data:
+            with rng_untouched(self._model):
+                self._data.undo_peeks()
+
+    def _has_scaler(self, scaler: Any) -> bool:
+        return scaler is not None and scaler.is_enabled()
 
     def _before_update(self, optimizer: Any, *_: Any) -> None:
         if self._job.monitor:
@@ -284,7 +374,7 @@ class Session:
 
 
 def _require_process_group() -> None:
-    _, size = place_in_launch()
+    size = count_processes()
     if size > 1 and "RANK" in os.environ and not torch.distributed.is_initialized():
         raise TrainkeepError("Call trainkeep.start() after torch.distributed.init_process_group().")
 
@@ -300,7 +390,3 @@ def _never_saved(step: int) -> Checkpoint:
     checkpoint = Checkpoint("", step, "")
     checkpoint._done.set_result(None)
     return checkpoint
-
-
-# `trainkeep.start(...)` reads better than a constructor for something that resumes a run.
-start = Session

@@ -6,9 +6,10 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice, pairwise, product
+from operator import itemgetter
 
-from trainkeep.formats import megatron
-from trainkeep.formats.dcp import METADATA_NAME
+from trainkeep.formats import deepspeed, megatron, orbax
+from trainkeep.formats.dcp_metadata import METADATA_NAME
 from trainkeep.formats.detect import holds_data
 from trainkeep.verify.file_result import FileResult
 from trainkeep.verify.report import Finding, error, note
@@ -22,7 +23,7 @@ _DEEPSPEED_MODEL = re.compile(r"(?:zero_pp_rank_(\d+)_)?mp_rank_(\d+)_model_stat
 _DEEPSPEED_EXPERT = re.compile(r"layer_(\d{1,4})_expert_(\d{1,5})_mp_rank_00_model_states\.pt")
 _MEGATRON_RANK = re.compile(r"mp_rank_(\d+)(?:_(\d+))?(?:_(\d+))?/model_(optim_)?rng\.pt")
 _WHOLE_MODEL = r"(model\.safetensors|pytorch_model\.bin)(\.index\.json)?"
-_NOT_WEIGHTS = re.compile(
+NOT_WEIGHTS = re.compile(
     r"optimizer|scheduler|scaler|sampler|rng_state|random_states|training_args|custom_checkpoint"
     r"|dl_state_dict"
 )
@@ -39,10 +40,12 @@ class Directory:
         return posixpath.join(self.path, name)
 
     def matching(self, pattern: str | re.Pattern[str]) -> list[re.Match[str]]:
-        return [match for name in sorted(self.scans) if (match := re.fullmatch(pattern, name))]
+        return sorted(
+            filter(None, map(re.compile(pattern).fullmatch, self.scans)), key=itemgetter(0)
+        )
 
     def has(self, pattern: str) -> bool:
-        return any(re.fullmatch(pattern, name) for name in self.present)
+        return any(map(re.compile(pattern).fullmatch, self.present))
 
     def setting(self, key: str) -> int:
         values = [scan.facts.settings.get(key) for scan in self.scans.values()]
@@ -54,8 +57,13 @@ class Directory:
             yield error(code, self.place(name), message)
 
     @property
+    def lacks_trainer_state(self) -> bool:
+        """Trainer writes its arguments with the weights, and its state last."""
+        return "training_args.bin" in self.present and "trainer_state.json" not in self.present
+
+    @property
     def has_weights(self) -> bool:
-        return any(holds_data(name) and not _NOT_WEIGHTS.match(name) for name in self.present)
+        return any(holds_data(name) and not NOT_WEIGHTS.match(name) for name in self.present)
 
 
 def directories(scans: Sequence[FileResult], present: set[str], top: str = "") -> list[Directory]:
@@ -77,7 +85,7 @@ def directories(scans: Sequence[FileResult], present: set[str], top: str = "") -
 def judge_completeness(directory: Directory) -> Iterator[Finding]:
     checks = (
         _indexes, _shard_series, _dcp, _hugging_face, _deepspeed, _megatron_commit, _megatron_ranks,
-        _ranks,
+        _orbax, _ranks, _universal,
     )  # fmt: skip
     for check in checks:
         yield from check(directory)
@@ -188,7 +196,7 @@ def _hugging_face(directory: Directory) -> Iterator[Finding]:
         message = "Trainer restores optimizer.pt only together with it."
         yield from directory.require(names, "missing_scheduler", message)
     # `save_model` also writes training_args.bin and no state, but not under this name.
-    is_cut_off = "training_args.bin" in scans and re.fullmatch(r"checkpoint-\d+", directory.name)
+    is_cut_off = directory.lacks_trainer_state and re.fullmatch(r"checkpoint-\d+", directory.name)
     if is_trainer or is_cut_off:
         names = iter(["trainer_state.json"])
         yield from directory.require(names, "missing_file", "Trainer cannot resume without it.")
@@ -214,13 +222,31 @@ def _deepspeed(directory: Directory) -> Iterator[Finding]:
     else:
         names = each_rank("mp_rank_{m:02}_model_states.pt", range(1))
     yield from directory.require(names, "missing_rank", message)
-    if optimizers or stage:
+    if optimizers or (stage and not _is_universal(directory)):
         prefix = optimizers[0][1] or "" if optimizers else ""
         joint = "" if optimizers and "_mp_rank" not in optimizers[0][0] else "_"  # Old releases.
         pattern = f"{prefix}zero_pp_rank_{{d}}{joint}mp_rank_{{m:02}}_optim_states.pt"
         yield from directory.require(each_rank(pattern, data_ranks), "missing_rank", message)
     if len(model_ranks) == 1:  # Otherwise the experts may be shared out among those ranks.
         yield from _experts(directory)
+
+
+def _is_universal(directory: Directory) -> bool:
+    return directory.has(r"zero/[^/]+/(fp32|exp_avg)\.pt")
+
+
+def _universal(directory: Directory) -> Iterator[Finding]:
+    if not _is_universal(directory):
+        return
+    names = [deepspeed.UNIVERSAL_OPTIMIZER]
+    if not directory.has(_DEEPSPEED_MODEL.pattern):
+        names.append("mp_rank_00_model_states.pt")
+    for match in directory.matching(deepspeed.UNIVERSAL_STATE):
+        # A frozen parameter has only its value.
+        states = ("fp32", "exp_avg", "exp_avg_sq") if "exp_avg" in match[2] else ("fp32",)
+        names += [f"zero/{match[1]}/{state}.pt" for state in states]
+    message = "DeepSpeed's universal format needs it beside the other files."
+    yield from directory.require(iter(dict.fromkeys(names)), "missing_shard", message)
 
 
 def _experts(directory: Directory) -> Iterator[Finding]:
@@ -238,9 +264,10 @@ def _experts(directory: Directory) -> Iterator[Finding]:
 
 def _megatron_commit(directory: Directory) -> Iterator[Finding]:
     own = {name: scan.facts.settings for name, scan in directory.scans.items() if "/" not in name}
-    has_common_state = any("megatron" in settings for settings in own.values())
-    has_common_file = "tensor_parallel" in own.get("common.pt", ()) and ".metadata" in own
-    if has_common_state or has_common_file:
+    is_megatrons = any("megatron" in settings for settings in own.values())
+    # It writes this file first, some time before the first shard.
+    has_begun = megatron.COMMON_FILE in own and (is_megatrons or directory.name.startswith("iter_"))
+    if has_begun or (".metadata" in own and is_megatrons):
         message = "Megatron writes it last, and cannot load the checkpoint without it."
         yield from directory.require(iter([megatron.COMMIT_FILE]), "missing_metadata", message)
 
@@ -266,6 +293,31 @@ def _megatron_ranks(directory: Directory) -> Iterator[Finding]:
     )
     message = f"It is one rank's part of a {' x '.join(map(str, sizes))} parallel layout."
     yield from directory.require(names, "missing_rank", message)
+
+
+def _orbax(directory: Directory) -> Iterator[Finding]:
+    save, tree = directory.scans.get(orbax.SAVE_FILE), directory.scans.get(orbax.TREE_FILE)
+    is_uncommitted = (
+        save is not None
+        and save.facts.settings.get("orbax_committed") == 0
+        and orbax.COMMIT_FILE not in directory.present
+    )
+    if is_uncommitted or orbax.UNFINISHED_NAME.search(directory.name):
+        message = "Orbax began this save, and did not commit it."
+        yield error("missing_metadata", directory.place(orbax.COMMIT_FILE), message)
+    for item in save.facts.needs if save else ():
+        if not directory.has(re.escape(item) + "/.*"):
+            yield error(
+                "missing_file", directory.place(item), f"{orbax.SAVE_FILE} lists this item."
+            )
+    if tree:
+        message = "The arrays cannot be found without it."
+        yield from directory.require(iter(tree.facts.needs), "missing_index", message)
+        if tree.facts.needs and not directory.has(orbax.DATA_FILE.pattern):
+            yield error("missing_shard", directory.place("d"), "None of the arrays' data is here.")
+    elif directory.has(r"_sharding|array_metadatas/.*") and "checkpoint" not in directory.present:
+        message = "It names the arrays."  # Early releases did so in a file called `checkpoint`.
+        yield from directory.require(iter([orbax.TREE_FILE]), "missing_metadata", message)
 
 
 def _ranks(directory: Directory) -> Iterator[Finding]:

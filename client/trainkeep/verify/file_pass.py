@@ -5,6 +5,7 @@ its cache. Only hashing must go in order: a chunk that is early is parked for th
 hashes the one before it.
 """
 
+import math
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -113,6 +114,8 @@ class FilePass:
         known: dict[tuple[Any, ...], Tally] = {}
         distinct: list[int] = []
         budget = float(self._file.size * _MAX_OVERLAP + (64 << 20))
+        if self._layout.format == "orbax":  # Its data lies in other files.
+            budget = math.inf
         for position, tensor in enumerate(self._layout.tensors):
             key = (tensor.offset, tensor.length, tensor.dtype, tensor.strides, tensor.source)
             if key not in known:

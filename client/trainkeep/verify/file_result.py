@@ -1,7 +1,6 @@
 """What one pass over one file yields. It travels between workers as JSON."""
 
 import math
-import posixpath
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -50,6 +49,10 @@ class Facts:
     optimizer_steps: dict[str, int] = field(default_factory=dict)  # The furthest, by optimizer.
     scheduler_steps: dict[str, int] = field(default_factory=dict)
     may_skip_steps: bool = False  # A loss scaler drops the steps that overflow.
+    # From the optimizers' settings. A decay rate is the share of an average that an update keeps.
+    betas: list[list[float]] = field(default_factory=list)
+    decay_rates: dict[str, float] = field(default_factory=dict)  # The lowest, by role.
+    learning_rate: float | None = None  # The highest.
     parts: list[str] = field(default_factory=list)  # What it holds of an exact resume.
     settings: dict[str, Any] = field(default_factory=dict)
     index: dict[str, str] | None = None
@@ -72,7 +75,7 @@ class FileResult:
 
     @property
     def name(self) -> str:
-        return posixpath.basename(self.path)
+        return self.path.rpartition("/")[2]
 
     @property
     def is_damaged(self) -> bool:

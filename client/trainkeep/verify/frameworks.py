@@ -11,7 +11,7 @@ _LAYOUTS = (
     ("hf_trainer", r"trainer_state\.json"),
     ("accelerate", r"random_states_\d+\.pkl"),
     ("deepspeed", r".*mp_rank_\d+_(model|optim)_states\.pt"),
-    ("megatron", r"model_optim_rng\.pt|common\.pt"),
+    ("orbax", r"_CHECKPOINT_METADATA|manifest\.ocdbt"),
     ("dcp", r".*\.distcp|\.metadata"),
     ("peft", r"adapter_config\.json"),
     ("hf_sharded", r".*\.index\.json|.*-\d+-of-\d+\.(safetensors|bin)"),
@@ -29,11 +29,14 @@ _LACKS = {
 def format_of(scans: Sequence[FileResult]) -> str:
     if any("megatron" in scan.facts.settings for scan in scans):
         return "megatron"
+    names = [scan.name for scan in scans]
     for name, pattern in _LAYOUTS:
-        if any(re.fullmatch(pattern, scan.name) for scan in scans):
+        if any(map(re.compile(pattern).fullmatch, names)):
             return name
     if any("lightning" in scan.facts.settings for scan in scans):
         return "lightning"
+    if any(scan.format.startswith("orbax") for scan in scans):
+        return "orbax"
     read = [scan for scan in scans if scan.format not in ("bytes", "json")]
     if read:
         return max(read, key=lambda scan: scan.size).format
@@ -55,6 +58,14 @@ def judge_resume(scans: Sequence[FileResult], format_name: str) -> Iterator[Find
 
 
 def note_unparsed(scans: Sequence[FileResult]) -> Iterator[Finding]:
+    trees = [scan for scan in scans if scan.format.startswith("orbax")]
+    for tree in trees:
+        if tree.format == "orbax_unread":
+            message = "Only bytes were checked. Install tensorstore to have the arrays read."
+            yield note("bytes_only", tree.path, message)
+    roots = trees + [scan for scan in scans if "orbax_committed" in scan.facts.settings]
+    stores = tuple(root.path.removesuffix(root.name) for root in roots)
     for scan in scans:
-        if scan.format == "bytes" and scan.digest and not scan.is_damaged:
+        is_unparsed = scan.format == "bytes" and not scan.path.startswith(stores)
+        if is_unparsed and scan.digest and not scan.is_damaged:
             yield note("bytes_only", scan.path, "Only bytes were checked, not what they mean.")

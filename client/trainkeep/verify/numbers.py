@@ -17,10 +17,12 @@ from trainkeep.formats.dtypes import item_size
 from trainkeep.formats.layout import TensorEntry
 
 EXTREME = 1e8  # No trained weight comes near this.
+LARGE_IN_VECTOR = 100  # From here on its median is worked out, to tell an outlier from a total.
 BLOCK = 256  # Zeros are sought in blocks of this many bytes, which finds any run of twice that.
 KEPT_HOLES = 8
 
 _FULLY_SUMMED = 1 << 20  # The fingerprint of a larger tensor takes one word of each block.
+_SAMPLE = 1000
 _NO_ZEROS = (-1, -1)
 _WORD = np.dtype("<u8")
 _AS_REAL = {"complex32": "float16", "complex64": "float32", "complex128": "float64"}
@@ -136,21 +138,30 @@ def _measure_floats(
         high = _value(name, max(0, int(np.maximum.reduce(bits.view(signed)))))
         if name.endswith("fnuz") and np.minimum.reduce(bits.view(signed)) == -sign_bit:
             high = math.nan  # These types spell NaN as negative zero.
-    if low > -EXTREME and high < EXTREME and not (tensor.strides and _has_gaps(tensor)):
+    is_short_vector = len(tensor.shape) == 1 and tensor.length <= _FULLY_SUMMED
+    extreme = LARGE_IN_VECTOR if is_short_vector else EXTREME
+    has_gaps = bool(tensor.strides) and _has_gaps(tensor)
+    if math.isfinite(low) and math.isfinite(high) and not has_gaps:
         tally.low, tally.high = low, high
+        if max(-low, high) >= extreme:
+            tally.typical = _typical(_decode(name, bits[:: len(bits) // _SAMPLE | 1]))
         return
 
     values = _decode(name, bits)
-    if tensor.strides and _has_gaps(tensor):
+    if has_gaps:
         values = values[_in_view(tensor, position, len(bits), unsigned.itemsize)]
     finite = values[np.isfinite(values)]
     tally.negative_inf = int(np.count_nonzero(values == -np.inf))
     tally.positive_inf = int(np.count_nonzero(values == np.inf))
     tally.nan = len(values) - len(finite) - tally.negative_inf - tally.positive_inf
     tally.low, tally.high = float(finite.min(initial=0)), float(finite.max(initial=0))
-    sample = np.abs(finite[:: len(finite) // 1000 | 1])
-    sample = np.sort(sample[sample > 0])
-    tally.typical = float(sample[(len(sample) - 1) // 2]) if len(sample) else 0.0
+    tally.typical = _typical(finite[:: len(finite) // _SAMPLE | 1])
+
+
+def _typical(sample: Any) -> float:
+    sizes = np.abs(sample)
+    sizes = np.sort(sizes[sizes > 0])
+    return float(sizes[(len(sizes) - 1) // 2]) if len(sizes) else 0.0
 
 
 def _value(name: str, bits: int) -> float:

@@ -7,6 +7,7 @@ from dataclasses import asdict
 from typing import Any, NamedTuple
 
 from trainkeep.errors import TrainkeepError
+from trainkeep.formats import orbax
 from trainkeep.formats.dtypes import item_size
 from trainkeep.verify.file_result import FileResult, TensorStats
 from trainkeep.verify.steps import counters_of
@@ -50,22 +51,39 @@ class Part(NamedTuple):
 
 def make_profile(scans: Sequence[FileResult], registered_step: int | None) -> dict[str, Any]:
     settings = {k: v for scan in scans for k, v in scan.facts.settings.items() if k in _PARALLELISM}
+    decay_rates = {pair for scan in scans for pair in scan.facts.decay_rates.items()}
+    rates = [scan.facts.learning_rate for scan in scans if scan.facts.learning_rate is not None]
     return {
         "version": _VERSION,
         "registered_step": registered_step,
         "counters": asdict(counters_of(scans)),
         "has_optimizer": any("optimizer" in scan.facts.parts for scan in scans),
+        "has_rng": any("rng" in scan.facts.parts for scan in scans),
         "optimizers": _optimizer_steps(scans),
+        "decay_rates": dict(sorted(decay_rates, reverse=True)),  # The lowest of each role stays.
+        "learning_rate": max(rates, default=None),
         "parallelism": settings,
         "files": {
             scan.path: {
                 "format": scan.format,
                 "is_whole": bool(scan.digest) and not scan.is_damaged,
                 "tensors": [_summarise(tensor) for tensor in scan.tensors],
+                "outliers": [tensor.name for tensor in scan.tensors if _has_outlier(tensor)],
             }
             for scan in scans
+            if not orbax.DATA_FILE.fullmatch(scan.path)
         },
     }
+
+
+def lists_its_files(scans: Sequence[FileResult]) -> bool:
+    """Whether the save itself shows that it is whole, or that it was meant to have no optimizer."""
+    return any(
+        scan.format == "dcp_metadata"
+        or "orbax_committed" in scan.facts.settings
+        or scan.facts.settings.get("save_only_model")
+        for scan in scans
+    )
 
 
 def _optimizer_steps(scans: Sequence[FileResult]) -> dict[str, int]:
@@ -73,9 +91,22 @@ def _optimizer_steps(scans: Sequence[FileResult]) -> dict[str, int]:
     counts: dict[str, int] = {}
     for scan in scans:
         for optimizer, count in scan.facts.optimizer_steps.items():
-            name = optimizer or _SHARD_NUMBER.sub("", scan.name)
+            name = optimizer_key(scan.path, optimizer)
             counts[name] = max(count, counts.get(name, 0))
     return counts
+
+
+def optimizer_key(path: str, optimizer: str) -> str:
+    return optimizer or _SHARD_NUMBER.sub("", posixpath.basename(path))
+
+
+def _has_outlier(tensor: TensorStats) -> bool:
+    """Whether a vector's largest value stands far above its others, as in no running total.
+
+    Counts, which are never negative, may be very uneven.
+    """
+    ratio = 100 if tensor.low < 0 < tensor.high else 1e7
+    return len(tensor.shape) == 1 and tensor.magnitude > ratio * tensor.typical > 0
 
 
 def check_version(profile: Profile) -> None:

@@ -57,13 +57,16 @@ class ReaderPool:
         largest_first = sorted(files, key=lambda info: -info.size)
         try:
             futures = [self._pool.submit(self._scan_file, info) for info in largest_first]
-            pending = set(futures)
+            pending = list(futures)
             while True:
                 if progress:
                     progress(min(self._done, self._total), self._total)
                 if not pending:
                     return sorted((f.result() for f in futures), key=lambda scan: scan.path)
-                pending = wait(pending, _PROGRESS_SECONDS).not_done
+                # The last to be begun: waiting for all would cost a pass over them each time.
+                wait([pending[-1]], _PROGRESS_SECONDS)
+                while pending and pending[-1].done():
+                    pending.pop()
         finally:
             self._stopped.set()
             self._pool.shutdown(cancel_futures=True)

@@ -6,16 +6,18 @@ from typing import Any, Literal
 
 from trainkeep.storage import NotFound, OutsideRoots, StorageError
 from trainkeep.verify.advice import ADVICE
+from trainkeep.verify.basis import BASIS, Basis, basis_of
 
 Severity = Literal["error", "warning", "info"]
 Status = Literal["verified", "corrupt", "unreachable"]
 
 # The file could not be examined, which says nothing about its bytes.
 UNREACHABLE_CODES = frozenset(
-    {"unreachable", "outside_roots", "still_changing", "not_found", "no_baseline"}
+    {"unreachable", "outside_roots", "still_changing", "not_found", "no_baseline", "too_large"}
 )
 
 _VERSION = 1
+_ONLY_LIKELY = " Damage is likely, but not proven."
 
 
 def printable(text: str) -> str:
@@ -45,11 +47,17 @@ class Finding:
         place = self.tensor or re.sub(r"\d+", "#", self.file or "")
         return f"{self.code}:{place}"
 
+    @property
+    def basis(self) -> Basis | None:
+        """What an error rests on. Only `plausibility` leaves room for a sound checkpoint."""
+        return basis_of(vars(self))
+
     def as_note(self, reason: str) -> "Finding":
-        return replace(self, severity="info", message=f"{self.message} ({reason})")
+        what = self.message.partition(_ONLY_LIKELY)[0]
+        return replace(self, severity="info", message=f"{what} ({reason})")
 
     def to_dict(self) -> dict[str, Any]:
-        return {**asdict(self), "key": self.key}
+        return {**vars(self), "key": self.key, "basis": self.basis}
 
     @classmethod
     def from_dict(cls, data: dict[str, Any]) -> "Finding":
@@ -61,6 +69,8 @@ def _advised(code: str, message: str) -> str:
 
 
 def error(code: str, file: str | None, message: str, tensor: str | None = None) -> Finding:
+    if BASIS.get(code) == "plausibility":
+        message += _ONLY_LIKELY
     return Finding("error", code, file, tensor, _advised(code, message))
 
 

@@ -22,6 +22,18 @@ class Role(Enum):
     RECORD = "record"  # Metrics, RNG state and the like: no value there harms the model.
 
 
+MOMENTS = (Role.MOMENTUM, Role.SQUARES)
+
+
+def optimizer_of(name: str) -> str:
+    """The key of the optimizer whose state this is. Empty if the file holds nothing else."""
+    return f".{name}".partition(".state.")[0].lstrip(".")
+
+
+def is_in_optimizer(name: str) -> bool:
+    return bool(_IN_OPTIMIZER.search(name.lower()) or _MASTER_COPY.search(name.lower()))
+
+
 def _words(*words: str) -> re.Pattern[str]:
     return re.compile(rf"(?<![a-z])({'|'.join(words)})(s|es)?(?![a-z])")
 
@@ -32,6 +44,9 @@ _SQUARES_IN_OPTIMIZER = re.compile(r"sum|nu|variance|second_moment|moment_?2")
 _ADAM_IN_SHORT = ({"m", "v"}, {"m1", "m2"})
 _BESIDE_MOMENTS = {"step", "t", "v_max", "v_hat", "vhat"}
 _MOMENTUM = re.compile(r"exp_avg(_\w+)?|momentum_buffer|grad_avg")
+# Optax names the kind of state first, and then the parameter: `opt_state.0.nu.dense.bias`.
+_IN_OPTAX = re.compile(r"(^|\.)opt_state\.")
+_OPTAX_SQUARES = re.compile(r"(^|\.)opt_state\.(\d+\.|inner_\w+\.)*(nu|v_row|v_col)\.")
 _MASTER_COPY = re.compile(r"fp32_(flat_)?groups|fp32_from_(fp16|float16)|master_(param|weight)")
 _IN_OPTIMIZER = re.compile(r"(^|\.)(\w*optim\w*|opt(_\w+)?|state\.\d+)\.")
 _PARAMETER = re.compile(
@@ -121,7 +136,10 @@ class Roles:
 def role_of(name: str, dimensions: int, *, in_model: bool = False) -> Role:
     lowered = name.lower()
     leaf = next((part for part in reversed(lowered.split(".")) if not part.isdigit()), "")
-    is_layer = leaf in ("weight", "bias") and "optim" not in lowered  # Such as OPT's `opt_model`.
+    if _OPTAX_SQUARES.search(lowered):
+        return Role.SQUARES
+    # Such as OPT's `opt_model`.
+    is_layer = leaf in ("weight", "bias") and not ("optim" in lowered or _IN_OPTAX.search(lowered))
     in_optimizer = bool(_IN_OPTIMIZER.search(lowered)) and not is_layer
     if _SQUARES.fullmatch(leaf) or (in_optimizer and _SQUARES_IN_OPTIMIZER.fullmatch(leaf)):
         return Role.SQUARES

@@ -167,14 +167,12 @@ def test_a_format_of_ones_own_with_a_late_upload_and_a_base(run):
         (run.directory / "delta.bin").write_bytes(b"late")
         upload.set_result(None)
     loaded = []
+    loads_nothing = {"load": lambda *paths: loaded.extend(paths) or 4, "exact": False}
 
-    with make_parts().start(
-        run.directory, load=lambda *paths: loaded.extend(paths) or 4
-    ) as session:
+    with make_parts().start(run.directory, **loads_nothing) as session:
         assert session.step == 4
 
-    told = {"load": lambda *paths: loaded.extend(paths) or 4, "resume": run.directory / "delta.bin"}
-    make_parts().start(run.directory, **told).close()
+    make_parts().start(run.directory, resume=run.directory / "delta.bin", **loads_nothing).close()
 
     assert [path.name for path in loaded] == ["delta.bin", "full.pt"] * 2
 
@@ -221,7 +219,7 @@ def save_on_each_node(directory, disks):
     disk = disks / str(dist.get_rank())
     (disk / "shards").mkdir(parents=True, exist_ok=True)
     os.chdir(disk)
-    with make_parts().start(directory, load=lambda path: 3) as session:
+    with make_parts().start(directory, load=lambda path: 3, exact=False) as session:
         print(f"resumed from {session.resumed_from}")
         if not session.resumed_from:
             (disk / "shards" / f"part{dist.get_rank()}.bin").write_bytes(os.urandom(64))
@@ -327,3 +325,17 @@ def test_saving_to_s3_and_resuming_from_it(s3, tmp_path):
 
     assert (resumed.first_step, resumed.digest) == (10, train(tmp_path / "whole", 15).digest)
     assert verify_checkpoint(f"{place}/step-00000015").status == "verified"
+
+
+def test_with_no_registry_the_refusal_says_how_to_accept_a_finding(tmp_path, monkeypatch):
+    def odd_parts():
+        parts = make_parts()
+        parts.model.register_buffer("unused_weight", torch.full((4, 4), torch.inf))
+        return parts
+
+    train(tmp_path, 5, parts=odd_parts())
+    with pytest.raises(trainkeep.NoSafeCheckpoint, match="likely, but not proven") as refusal:
+        train(tmp_path, 10, parts=odd_parts())
+
+    monkeypatch.setenv("TRAINKEEP_ACCEPT", str(refusal.value).split("TRAINKEEP_ACCEPT='")[1][:-3])
+    assert train(tmp_path, 10, parts=odd_parts()).first_step == 5

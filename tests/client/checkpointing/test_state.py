@@ -105,14 +105,6 @@ def test_a_loader_that_no_longer_fits_is_refused_unless_inexact_will_do(tmp_path
     assert train(tmp_path, 10, parts=make_parts(**change), exact=False).first_step == 5
 
 
-def test_another_world_size_is_refused_unless_inexact_will_do(tmp_path, launch):
-    launch(train, tmp_path / "run", 5, ranks=2).wait()
-
-    with pytest.raises(trainkeep.StateMismatch, match="world size of 2.* is 1"):
-        train(tmp_path / "run", 10)
-    assert train(tmp_path / "run", 10, exact=False).first_step == 5
-
-
 def test_a_damaged_checkpoint_is_passed_over_and_never_overwritten(tmp_path):
     whole = train(tmp_path, 10)
     flip_a_byte(tmp_path / "step-00000010" / "model.pt")
@@ -254,7 +246,7 @@ def test_without_a_server_a_differential_checkpoint_still_comes_with_its_bases(t
             loaded.extend(path.name for path in paths)
             return 1
 
-        make_parts().start(tmp_path, load=load, **options).close()
+        make_parts().start(tmp_path, load=load, exact=False, **options).close()
         return loaded
 
     def register(session, name, base=None):

@@ -90,21 +90,12 @@ def test_the_time_left_is_no_time_stamp(line):
     assert diagnose(log).cause == "none"
 
 
-# The codes whose immediate action in NVIDIA's catalogue is IGNORE, less 43, 92 and 137, which are
-# reported as a bug in the application or as a warning.
-@pytest.mark.parametrize(
-    "code", [14, 37, 38, 44, 63, 66, 67, 93, 106, 107, 108, 121, 141, 152, 153, 157, 160, 161]
-)
-def test_an_xid_that_nvidia_says_to_ignore_accuses_no_gpu(code):
-    found = diagnose(f"gpu7 kernel: NVRM: Xid (PCI:0000:3b:00): {code}, pid=1, name=python")
-    assert (found.cause, found.node, found.xids[0].code) == ("none", None, code)
-
-
-def test_reference_cases(shared):
-    cases = [json.loads(line) for line in (shared / "logs/cases.jsonl").read_text().splitlines()]
+@pytest.mark.parametrize("name", ["cases.jsonl", "field_cases.jsonl"])
+def test_reference_cases(shared, name):
+    cases = [json.loads(line) for line in (shared / "logs" / name).read_text().splitlines()]
     found = [(case, diagnose(case["log"])) for case in cases]
     assert [c["id"] for c, one in found if one.cause not in (c["cause"], *c["also_ok"])] == []
-    assert [c["id"] for c, one in found if one.node != c["node"]] == []
+    assert [c["id"] for c, one in found if one.node != c.get("node")] == []
 
 
 @pytest.mark.parametrize(

@@ -9,11 +9,12 @@ from datetime import datetime
 import pytest
 import torch
 
-from tests.client.verify.saves import Training, save
+from tests.client.verify.saves import Training, orbax_saves, save
 from tests.client.verify.test_frameworks import write_megatron
 from trainkeep.cli import main
 from trainkeep.discovery.candidates import find_candidates
-from trainkeep.storage import FileInfo
+from trainkeep.discovery.lookalikes import find_lookalikes
+from trainkeep.storage import FileInfo, open_location
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -26,6 +27,7 @@ pytestmark = pytest.mark.filterwarnings("ignore")
         ("tmp-checkpoint-2/model.safetensors .staging/a.pt b.pt.tmp events.json", []),
         ("v0/checkpoints/epoch=1-step=9.ckpt v0/checkpoints/last.ckpt", None),
         ("checkpoints_2024/step_1.pt checkpoints_2024/step_2.pt", None),
+        ("checkpoint-50/model.pt checkpoint-100/model.pt", ["checkpoint-50", "checkpoint-100"]),
         ("latest tag/mp_rank_00_model_states.pt", ["tag"]),
         ("10/model.pt 10/extra.pt best/model.pt best/optimizer.pt", ["10", "best"]),
         ("model_1.pt optim_1.pt model_2.pt optim_2.pt", ["model_1.pt", "model_2.pt"]),
@@ -144,3 +146,42 @@ def test_watching_outlasts_the_server_and_takes_a_last_look(start_server):
         watcher.terminate()
         assert watcher.wait(120) == 0
         assert run.steps() == [1, 2, 3]
+
+
+def test_orbax_saves_are_registered_once_they_are_committed(run, tmp_path):
+    saves = orbax_saves(tmp_path) / "adamw"
+    shutil.copytree(saves / "40", run.directory / "40")
+    staged = shutil.copytree(saves / "80", run.directory / "80.orbax-checkpoint-tmp-0")
+    assert run.scan() == [40]
+
+    staged.rename(run.directory / "80")
+    assert run.scan() == [40, 80]
+    run.server.wait_until(lambda: {row["status"] for row in run.checkpoints()} == {"verified"})
+    assert run.checkpoints()[0]["uri"] == str(run.directory / "80")
+
+
+@pytest.mark.parametrize(
+    ("paths", "expected"),
+    [
+        ("checkpoint_100", ["checkpoint_100"]),
+        ("ckpt-5.data-00000-of-00001 step_9/a.pdparams", ["ckpt-5.data-00000-of-00001", "step_9"]),
+        ("model_3.keras v1/last.msgpack", ["model_3.keras", "v1/last.msgpack"]),
+        ("params_1000.msgpack params_2000.msgpack", ["params_1000.msgpack", "params_2000.msgpack"]),
+        ("save-1000/params.msgpack save-2000/params.msgpack", ["save-1000", "save-2000"]),
+        ("a-7b-000500.gguf a-7b-001000.gguf", ["a-7b-000500.gguf", "a-7b-001000.gguf"]),
+        ("a-00001-of-00002.gguf a-00002-of-00002.gguf params_1.msgpack a_1.png a_2.png", []),
+        ("events.out.tfevents.1 events.out.tfevents.2 1.log 2.log core.71 core.72", []),
+        ("train_001.bin train_002.bin nccl_rank_0 nccl_rank_1 data/a1.h5 data/a2.h5", []),
+        ("step_9/sample.png iteration_3/trace.json.gz tokenizer.model 7.tmp/a.dat", []),
+        ("step_1/model.pt step_1/extra.dat config.json model-1-of-1.safetensors", []),
+    ],
+)
+def test_saves_in_unknown_formats_are_told_from_other_output(tmp_path, paths, expected):
+    for path in paths.split():
+        (tmp_path / path).parent.mkdir(exist_ok=True)
+        (tmp_path / path).write_bytes(bytes(range(256)))
+    (tmp_path / "0").mkdir()
+    (tmp_path / "0" / "stdout").write_text("step 1: é")
+    location = open_location(tmp_path)
+    files = location.files()
+    assert find_lookalikes(location, files, find_candidates(files, "output")) == expected

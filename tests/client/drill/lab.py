@@ -1,13 +1,13 @@
 """Runs the toy script in forks of a process that has already imported torch."""
 
 import json
-import multiprocessing
 import sys
 import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
 from tests.client.drill import toy_training
+from tests.support.forks import FORKS
 from trainkeep.drill.double_run import Slot, judge_double_run
 from trainkeep.drill.mode import ENVIRONMENT_VARIABLE, DrillRequest
 from trainkeep.drill.resume import judge_resume
@@ -16,11 +16,6 @@ from trainkeep.drill.verdict import Replay
 from trainkeep.manifest import read_manifest
 
 SCRIPT = [sys.executable, toy_training.__file__]
-
-_FORKS = multiprocessing.get_context("forkserver")
-_FORKS.set_forkserver_preload(
-    ["torch._dynamo", "torch._inductor.config", "trainkeep.drill.recorder", "trainkeep.manifest"]
-)
 
 
 @dataclass(frozen=True)
@@ -39,7 +34,7 @@ class Saved:
 
 def _fork(arguments, environment):
     environment = {"CUBLAS_WORKSPACE_CONFIG": ":4096:8", **environment}
-    child = _FORKS.Process(target=toy_training.forked, args=([*map(str, arguments)], environment))
+    child = FORKS.Process(target=toy_training.forked, args=([*map(str, arguments)], environment))
     child.start()
     child.join()
     assert child.exitcode == 0

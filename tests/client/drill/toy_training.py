@@ -5,6 +5,8 @@ checkpoint before it is hashed, as a faulty trainer would, so no digest can reve
 """
 
 import argparse
+import atexit
+import gc
 import json
 import math
 import os
@@ -130,4 +132,7 @@ def forked(arguments, environment):
 
 
 if __name__ == "__main__":
+    # Collecting garbage among torch's modules would take a third of this process's time.
+    gc.set_threshold(100_000)
+    atexit.register(gc.freeze)
     main()

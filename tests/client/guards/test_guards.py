@@ -8,12 +8,18 @@ import trainkeep
 from tests.client.loop import loss_of, make_parts, spike_at, take_steps, train
 from trainkeep.examples import tiny_transformer
 from trainkeep.examples.tiny_model import TinyTransformer, weights_digest
-from trainkeep.guards.judging import Judge
+from trainkeep.guards.judging import Judge, StepNumbers
 from trainkeep.guards.meter import norm_of
 
 
 def guard_incidents(run):
     return [each for each in run.incidents() if each["source"] == "guard"]
+
+
+def numbers(step, loss, norm):
+    if math.isfinite(loss):
+        return StepNumbers(step, loss, norm)
+    return StepNumbers(step, None, norm, bad_loss=loss, bad_ranks=1)
 
 
 @pytest.mark.parametrize(
@@ -29,17 +35,100 @@ def guard_incidents(run):
         ([], -math.inf, 1.0, "loss_not_finite"),
         ([], 1.0, 1e4, None),
         ([], 1.0, 1.1e4, "gradient_exploded"),
-        ([], 1.0, 9e-13, "gradient_vanished"),
+        ([], 1.0, 0.0, None),
         ([], 1.0, math.inf, "gradient_not_finite"),
     ],
 )
 def test_the_limits(baseline, loss, norm, guard):
-    judge = Judge(trainkeep.Guards())
+    judge = Judge(trainkeep.Guards(spike_steps=1))
     judge.recall(baseline)
 
-    violation = judge.judge(50, {0: loss}, norm)
+    found = judge.judge(numbers(50, loss, norm))
 
-    assert (violation and violation.guard) == guard
+    assert [each.guard for each in found] == [guard] * bool(guard)
+
+
+@pytest.mark.parametrize(
+    ("norms", "is_given", "steps"),
+    [
+        ([1.0, 0.0] * 60, True, []),
+        ([1.0] + [9e-13] * 50, True, [51]),
+        ([0.0] * 50, False, [50]),
+        pytest.param([0.0] * 200, True, [], id="a trainer that does not compute it"),
+    ],
+)
+def test_a_gradient_has_vanished_only_if_it_stays_away(norms, is_given, steps):
+    judge = Judge(trainkeep.Guards())
+
+    found = [judge.judge(StepNumbers(at, 1.0, norm, is_given)) for at, norm in enumerate(norms, 1)]
+
+    assert [each.step for one in found for each in one] == steps
+
+
+def test_an_empty_batch_on_some_other_rank_at_each_step_stops_nothing():
+    judge = Judge(trainkeep.Guards())
+
+    def stops(step, rank):
+        [found] = judge.judge(StepNumbers(step, 2.0, 1.0, True, math.nan, 1, rank))
+        return found.stops
+
+    assert not any(stops(step, rank=step) for step in range(1, 30))
+    assert [stops(step, rank=7) for step in range(30, 40)] == [False] * 9 + [True]
+
+
+def high_loss_at(steps):
+    """The gradient is as it was, and so are the weights."""
+    return lambda step, loss: loss + 1000 if step in steps else loss
+
+
+def test_a_spike_that_heals_raises_no_alarm(tmp_path, caplog):
+    train(tmp_path, 50, spoil=high_loss_at([12, *range(21, 30), *range(31, 40)]), armed=True)
+
+    assert "loss" not in caplog.text
+    assert train(tmp_path, 51, armed=True).first_step == 50
+
+
+def test_a_spike_that_stays_rolls_an_armed_job_back_to_before_its_first_step(tmp_path):
+    with pytest.raises(trainkeep.GuardTripped, match="leapt .* step 17, .* back by step 26"):
+        train(tmp_path, 50, spoil=high_loss_at(range(17, 27)), armed=True)
+
+    assert len(list(tmp_path.glob("step-*"))) == 5
+    assert train(tmp_path, 16, armed=True).first_step == 15
+
+
+def nan_loss_at(*steps):
+    """The gradient stays finite, and so do the weights."""
+    return lambda step, loss: loss + math.nan if step in steps else loss
+
+
+def test_one_loss_that_is_not_finite_stops_no_job(tmp_path):
+    assert train(tmp_path, 30, spoil=nan_loss_at(7, 16, 17)).first_step == 0
+    assert train(tmp_path, 31).first_step == 30
+
+
+@pytest.mark.parametrize(
+    ("spoil", "message"),
+    [
+        (nan_loss_at(*range(13, 40)), "nan at step 13, and has not been finite for 10 steps"),
+        (lambda step, loss: loss * (math.nan if step == 13 else 1), "13; the weights hold NaN"),
+    ],
+)
+def test_what_stays_not_finite_stops_a_job_that_is_not_armed(run, spoil, message):
+    with pytest.raises(trainkeep.GuardTripped, match=message):
+        train(run.directory, 40, spoil=spoil)
+
+    assert [each["step"] for each in run.checkpoints() if not each["tainted"]] == [5, 10]
+    assert sum(each["details"]["armed"] for each in guard_incidents(run)) == 1
+    assert train(run.directory, 15).first_step == 10
+
+
+def test_weights_whose_norm_overflows_are_still_finite(tmp_path):
+    parts, large = make_parts(), torch.full((4,), 60_000.0, dtype=torch.float16)
+    parts.model.register_parameter("unused", torch.nn.Parameter(large))
+
+    train(tmp_path, 5, parts=parts, armed=True)
+
+    assert len(list(tmp_path.glob("step-*"))) == 1
 
 
 @pytest.mark.slow
@@ -84,7 +173,7 @@ def test_a_weight_that_no_loss_reveals_is_found(tmp_path):
     parts.model.register_parameter("unused", torch.nn.Parameter(torch.tensor([math.inf])))
 
     with pytest.raises(trainkeep.GuardTripped, match="weights hold NaN or Inf"):
-        train(tmp_path, 10, parts=parts, armed=True)
+        train(tmp_path, 10, parts=parts)
     assert not list(tmp_path.glob("step-*"))
 
 
@@ -98,7 +187,7 @@ def test_unarmed_guards_report_and_taint_nothing(run):
 
 
 def test_an_armed_trip_taints_and_the_next_start_rolls_back(run, tmp_path, monkeypatch):
-    with pytest.raises(trainkeep.GuardTripped, match="loss leapt .* step 16"):
+    with pytest.raises(trainkeep.GuardTripped, match="gradient norm .* step 16"):
         train(run.directory, 30, spoil=spike_at(16), armed=True)
 
     # The loss of step 16 was the first look at the weights that step 15 saved.
@@ -134,7 +223,7 @@ def test_a_spike_that_comes_again_can_be_skipped_on_the_record(run):
     options = {
         "spoil": spike_at(13, 14),
         "armed": True,
-        "guards": trainkeep.Guards(on_repeat="skip"),
+        "guards": trainkeep.Guards(on_repeat="skip", spike_steps=1),
     }
     for _ in range(2):
         with pytest.raises(trainkeep.GuardTripped):
@@ -153,10 +242,10 @@ def test_a_spike_that_comes_again_can_be_skipped_on_the_record(run):
     assert run.refusals() == []
 
 
-def flip_a_bit_on(culprit, directory):
+def flip_a_bit_on(culprit, directory, armed=False):
     parts = make_parts()
     guards = trainkeep.Guards(replicas_every=4)
-    with parts.start(directory, save_every=8, armed=True, guards=guards) as session:
+    with parts.start(directory, save_every=8, armed=armed, guards=guards) as session:
         take_steps(session, parts, 9)
         if dist.get_rank() == culprit:
             parts.model.module[4].weight.data.view(torch.int32)[0, 3] ^= 1 << 8
@@ -173,11 +262,31 @@ def test_a_bit_flipped_in_one_of_three_replicas_is_pinned_on_that_rank(run, laun
 
 
 def test_of_two_replicas_neither_is_singled_out(run, launch):
-    launch(flip_a_bit_on, 1, run.directory, ranks=2).wait(1)
+    launch(flip_a_bit_on, 1, run.directory, True, ranks=2).wait(1)
 
     [incident] = guard_incidents(run)
     assert (incident["cause"], incident["nodes"]) == ("sdc", [])
     assert "no majority" in incident["title"]
+
+
+def train_apart(directory):
+    """Each rank has an expert of its own, and from step 7 on they average no gradients."""
+    parts = make_parts()
+    model = parts.model.module
+    model.register_parameter("expert", torch.nn.Parameter(torch.tensor([float(dist.get_rank())])))
+    guards = trainkeep.Guards(replicas_every=2)
+    with parts.start(directory, armed=True, guards=guards) as session:
+        take_steps(session, parts, 6)
+        with parts.model.no_sync():
+            take_steps(session, parts, 12)
+
+
+@pytest.mark.parametrize("ranks", [2, 3])
+def test_experts_and_local_sgd_differ_by_design(tmp_path, launch, ranks):
+    job = launch(train_apart, tmp_path / "run", ranks=ranks).wait()
+
+    assert "At step 0 the replicas differ in expert and 0 more" in job.output
+    assert "At step 8 the replicas differ in 0.weight" in job.output
 
 
 def flip_a_bit_in_a_replicated_shard(directory):

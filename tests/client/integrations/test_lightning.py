@@ -147,6 +147,33 @@ class Stream(torch.utils.data.IterableDataset):
         self.position = state["position"]
 
 
+class EndlessStream(torch.utils.data.IterableDataset):
+    position = 0
+    state_dict, load_state_dict = Stream.state_dict, Stream.load_state_dict
+
+    def __iter__(self):
+        while True:
+            self.position += 1
+            yield torch.arange(4.0).add(self.position).sin()
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_the_batch_that_lightning_read_ahead_of_a_stream_is_not_lost(tmp_path, workers):
+    def losses(directory, stop):
+        def crash(step, loss):
+            seen[step] = loss.item()
+            return loss if step < stop else 1 / 0
+
+        seen, stream = {}, StatefulDataLoader(EndlessStream(), 8, num_workers=workers)
+        with pytest.raises(ZeroDivisionError):
+            fit(directory, 1, loader=lambda *_, **__: stream, spoil=crash)
+        return seen
+
+    cut = losses(tmp_path / "cut", 5) | losses(tmp_path / "cut", 9) | losses(tmp_path / "cut", 11)
+
+    assert cut == losses(tmp_path / "whole", 11)
+
+
 def fit_a_stream(directory, stop):
     def crash(step, loss):
         return loss if step <= stop else 1 / 0
@@ -189,12 +216,20 @@ def test_a_rank_that_writes_nothing_does_not_miss_a_background_write(run, launch
     assert [(each["step"], each["status"]) for each in run.verified()] == [(4, "verified")]
 
 
-def test_rotation_spares_the_last_safe_checkpoint(run):
-    def diverge(step, loss):
-        run.verified()
-        return loss * float("nan") if step > 8 else loss
+class SpoilsSavesAfterStep8(lightning.Callback):
+    def on_save_checkpoint(self, trainer, module, checkpoint):
+        weights = checkpoint["state_dict"]
+        if trainer.global_step > 8:
+            weights.update({name: each * float("nan") for name, each in weights.items()})
 
-    fit(run.directory, 4, spoil=diverge, saver={"every_n_train_steps": 4, "save_top_k": 1})
+
+def test_rotation_spares_the_last_safe_checkpoint(run):
+    def await_verdicts(step, loss):
+        run.verified()
+        return loss
+
+    saver = {"every_n_train_steps": 4, "save_top_k": 1}
+    fit(run.directory, 4, spoil=await_verdicts, saver=saver, savers=[SpoilsSavesAfterStep8()])
 
     kept = [each for each in run.verified() if each["status"] != "deleted"]
     assert [each["status"] for each in kept] == ["verified", "corrupt"]

@@ -102,8 +102,13 @@ class Interfering(TrainerCallback):
             first = self.run.checkpoints()[0]["id"]
             self.run.server.patch(f"checkpoints/{first}/", {"pinned": True}).raise_for_status()
         if state.global_step == 12:
-            next(model.parameters()).data.fill_(float("nan"))
+            model.register_state_dict_post_hook(spoil_what_is_saved)
         self.run.verified()
+
+
+def spoil_what_is_saved(model, weights, *_):
+    """NaN in the live weights would stop the job."""
+    weights.update({name: each * float("nan") for name, each in weights.items()})
 
 
 def test_rotation_spares_what_is_pinned_and_the_last_safe_checkpoints(run):

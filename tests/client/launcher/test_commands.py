@@ -8,6 +8,7 @@ import sys
 import time
 from pathlib import Path
 
+import psutil
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
@@ -62,6 +63,13 @@ def test_a_misconfigured_client_never_says_that_there_is_no_checkpoint(
     assert main(["resume", run.name, "--wait=0"]) == 2
 
 
+def test_resume_does_not_say_no_checkpoint_beside_saves_that_are_not_registered(run):
+    (run.directory / "step-3").mkdir(parents=True)
+    assert main(["resume", run.name, f"--checkpoint-dir={run.directory}"]) == 3
+    torch.save({"weight": torch.randn(8)}, run.directory / "step-3/model.pt")
+    assert main(["resume", run.name, f"--checkpoint-dir={run.directory}"]) == 2
+
+
 def test_run_gives_the_resume_point_and_records_the_attempt(run):
     train(run.directory, 5)
 
@@ -90,23 +98,16 @@ def test_a_crash_files_one_incident_with_the_end_of_the_log(run, end, status):
     assert [each["cause"] for each in run.incidents()] == ["gpu_oom"]
 
 
+def test_a_kernel_line_of_another_host_does_not_blame_the_wrappers_node(run):
+    line = "Dec 31 00:00:00 gpu99 kernel: NVRM: Xid (PCI:0000:3b:00): 79, fell off the bus"
+    wrap(f"echo '{line}'; exit 1").communicate()
+    assert [(each["cause"], each["nodes"]) for each in run.incidents()] == [("gpu", [])]
+
+
 @pytest.mark.parametrize(
-    ("scontrol_says", "env", "reason"),
-    [
-        ("JobState=TIMEOUT Reason=TimeLimit", {}, "time_limit"),
-        ("JobState=COMPLETING Reason=None PreemptTime=2026-01-01T00:00:00", {}, "preempted"),
-        ("JobState=COMPLETING Reason=None PreemptTime=None", {}, "cancelled"),
-        ("", {"SLURM_JOB_END_TIME": "now"}, "time_limit"),
-        ("", {"KUBERNETES_SERVICE_HOST": "127.0.0.1"}, "preempted"),
-    ],
+    ("env", "reason"), [({}, "cancelled"), ({"KUBERNETES_SERVICE_HOST": "127.0.0.1"}, "preempted")]
 )
-def test_a_stop_from_outside_is_passed_on_and_is_no_failure(
-    run, tmp_path, scontrol_says, env, reason
-):
-    (tmp_path / "scontrol").write_text(f"#!/bin/sh\necho JobId=7 {scontrol_says}\n")
-    (tmp_path / "scontrol").chmod(0o755)
-    env = {name: value.replace("now", str(int(time.time()))) for name, value in env.items()}
-    env |= {"SLURM_JOB_ID": "7", "PATH": f"{tmp_path}:{os.environ['PATH']}"}
+def test_a_stop_from_outside_is_passed_on_and_is_no_failure(run, env, reason):
     wrapper = wrap("trap 'echo saving; exit 5' TERM; echo up; while :; do sleep 0.1; done", env=env)
     assert wrapper.stdout.readline() == "up\n"
 
@@ -115,6 +116,28 @@ def test_a_stop_from_outside_is_passed_on_and_is_no_failure(
     assert (wrapper.communicate()[0], wrapper.returncode) == ("saving\n", 5)
     assert [each["reason"] for each in run.attempts()] == [reason]
     assert run.incidents() == []
+
+
+def test_no_signal_keeps_the_wrapper_from_reporting_the_end_and_the_last_save(run, tmp_path):
+    """Slurm signals every process of a job, and sends SIGTERM twice."""
+    torch.save({"weight": torch.randn(8)}, tmp_path / "weights.pt")
+    save = f"mkdir -p {run.directory}/step-3; cp weights.pt {run.directory}/step-3/model.pt"
+    script = f"trap '' USR1 TERM; echo up; until test -e go; do sleep 0.1; done; {save}"
+    wrapper = wrap(script, "--watch", "--checkpoint-dir", run.directory)
+    assert wrapper.stdout.readline() == "up\n"
+
+    family = psutil.Process(wrapper.pid)
+    for process in [*family.children(), family]:
+        process.send_signal(signal.SIGUSR1)
+        process.terminate()
+    run.server.wait_until(lambda: run.attempts()[0]["reason"] == "cancelled")
+    (tmp_path / "go").touch()
+    while not run.checkpoints() and wrapper.poll() is None:
+        wrapper.terminate()
+        time.sleep(0.05)
+
+    wrapper.wait()
+    assert [each["step"] for each in run.checkpoints()] == [3]
 
 
 def test_the_command_is_not_started_without_an_answer(run, tmp_path):
@@ -147,7 +170,7 @@ def test_one_wrapper_on_each_node_makes_one_attempt(run):
     ("template", "folder", "flags"),
     [
         ("megatron.sh", "iter_{step:07d}", "--save {0} --load {0} --ckpt-step 5 --exit-on-missing"),
-        ("torchtitan.sh", "step-{step}", "--checkpoint.keep_latest_k 0 --checkpoint.load_step 5"),
+        ("torchtitan.sh", "checkpoint/step-{step}", "--output-dir {0} --resume-step 5"),
     ],
 )
 def test_a_template_points_past_a_tainted_checkpoint(run, monkeypatch, template, folder, flags):

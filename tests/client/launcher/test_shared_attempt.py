@@ -20,7 +20,7 @@ def test_the_attempt_names_only_the_checkpoint_that_was_loaded(run, monkeypatch,
     run_command.configure(parser)
     args = parser.parse_args(["--checkpoint-dir", str(run.directory)])
     context = open_context(run.name, args)
-    attempt = plan_start(context, RunName(run.name), args)["environment"]["TRAINKEEP_ATTEMPT"]
+    attempt = plan_start(context, RunName(run.name), args).environment["TRAINKEEP_ATTEMPT"]
     monkeypatch.setenv("TRAINKEEP_ATTEMPT", attempt)
     monkeypatch.setenv(handover.VARIABLE, str(handover.Handover.of(context.home, attempt).path))
 

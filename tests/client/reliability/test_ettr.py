@@ -170,6 +170,24 @@ def test_drags_take_their_share_of_productive_time_only():
     assert (seconds["slowdown"], seconds["data_stall"], seconds["productive"]) == (10, 5, 133)
 
 
+@pytest.mark.parametrize(
+    ("ended_at", "reason", "productive", "lost"),
+    [(None, "", 86, 0), (1255, "time_limit", 86, 1169), (1255, "completed", 1255, 0)],
+)
+def test_an_attempt_with_heartbeats_is_productive_up_to_its_last(
+    ended_at, reason, productive, lost
+):
+    attempt = Attempt("a", 0, ended_at, reason, last_seen_at=86)
+    ledger = run_timeline([attempt], now=1255).ledger()
+    assert (ledger.seconds["productive"], ledger.lost) == (productive, lost)
+
+
+def test_the_queue_and_the_start_up_after_a_planned_stop_are_lost():
+    again = Attempt("b", 392, 500, "completed", queued_at=300, allocated_at=310, training_at=400)
+    seconds = run_timeline([Attempt("a", 0, 100, "cancelled"), again], now=500).ledger().seconds
+    assert [seconds[name] for name in ("planned", "queue", "restart")] == [200, 10, 90]
+
+
 def test_no_attempts_means_no_value():
     assert run_timeline([], now=5).ledger().ettr is None
 
@@ -184,7 +202,7 @@ causes = st.sampled_from(["gpu", "hang", "fail_slow", "preemption"])
 @settings(max_examples=400, deadline=None, derandomize=True, database=None)
 @given(
     st.lists(
-        st.builds(Attempt, names, times, maybe, reasons, st.none() | names, maybe, maybe),
+        st.builds(Attempt, names, times, maybe, reasons, st.none() | names, *[maybe] * 4),
         min_size=1,
         unique_by=lambda attempt: attempt.id,
     ),
@@ -206,10 +224,10 @@ def test_buckets_sum_to_wall_time_however_the_records_disagree(
     timeline = run_timeline(attempts, saves, incidents, drags, now=now)
     seconds = timeline.ledger().seconds
 
-    assert timeline.start == min(
-        first.started_at, first.queued_at if first.queued_at is not None else now
-    )
-    assert timeline.end == now if last.ended_at is None else last.ended_at <= timeline.end <= now
+    firsts = (first.queued_at, first.allocated_at, first.started_at)
+    assert timeline.start == min(time for time in firsts if time is not None)
+    ends = (last.ended_at, last.last_seen_at, now)
+    assert next(time for time in ends if time is not None) <= timeline.end <= now
     assert min(seconds.values()) >= 0
     assert sum(seconds.values()) == approx(timeline.end - timeline.start)
     before, after = timeline.ledger(until=cut).seconds, timeline.ledger(since=cut).seconds

@@ -99,3 +99,10 @@ def test_a_fleet_with_no_faults_has_a_bound_and_no_repair_time():
     assert history.node_mtbf(0, 100 * DAY).low == approx(333.8 * DAY, rel=1e-4)
     assert history.repairs(0, 100 * DAY).median is None
     assert history.nodes_down(0, 100 * DAY) == r.NodesDown(0, 0, 0, 0)
+
+
+def test_later_faults_settle_those_of_unknown_length():
+    never_closed = [Fault("a", 0, None, timed=False), Fault("a", 5_000, None, timed=False)]
+    assert r.merge_outages(never_closed) == [Fault("a", 0, 0, timed=False), Fault("a", 5_000)]
+    noted_twice = [Fault("a", 0, 0, "host", timed=False), Fault("a", 300, 9_000)]
+    assert r.merge_outages(noted_twice) == [Fault("a", 0, 9_000, "host")]

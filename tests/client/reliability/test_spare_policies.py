@@ -4,6 +4,7 @@ import pytest
 from tests.client.reliability.fleets import SHAPES, synthetic_faults
 from trainkeep import reliability as r
 from trainkeep.reliability import DAY, Fault, FleetHistory
+from trainkeep.reliability._repair_queue import nodes_down_quantile
 
 END = 360 * DAY
 
@@ -39,7 +40,8 @@ def test_a_short_history_is_not_scored():
     results = r.backtest_spares(FleetHistory([Fault("a", DAY)], 16), 0, 5 * DAY)
     best = r.recommend_policy(results)
     assert (best.coverage, best.mean_pool, best.pools) == (None, None, [])
-    assert best.today == 1 + 2 + 1
+    # At 0.23 faults a day, over 1 more are down for 0.8% of the day, and over 2 for 0.05%.
+    assert best.today == 1 + 2
 
 
 def test_offenders_are_ranked_by_recent_faults():
@@ -47,3 +49,50 @@ def test_offenders_are_ranked_by_recent_faults():
     new = [Fault("new", day * DAY, day * DAY + 1) for day in (80, 90)]
     ranked = r.repeat_offenders(FleetHistory(old + new, 8), 0, 100 * DAY)
     assert [offender[:3] for offender in ranked] == [("new", 2, 2), ("old", 0, 5)]
+
+
+@pytest.mark.parametrize("q", [0.5, 0.9, 0.995])
+def test_the_repair_queue_agrees_with_a_simulated_day(q):
+    random, days = np.random.default_rng(5), 200_000
+    at = random.uniform(0, 1, days)
+    down = random.binomial(20, np.exp(-0.5 * at))
+    bursts = random.poisson(3 * at)
+    day = np.repeat(np.arange(days), bursts)
+    sizes = random.choice([1, 6], len(day), p=[0.8, 0.2])
+    still_down = random.binomial(sizes, np.exp(-0.5 * random.uniform(0, at[day])))
+    simulated = np.quantile(down + np.bincount(day, still_down, days), q)
+
+    chances = np.array([0, 0.8, 0, 0, 0, 0, 0.2])
+    found = nodes_down_quantile(q, down=20, bursts_a_day=3, burst_sizes=chances, repairs_a_day=0.5)
+    assert found == simulated
+
+
+def test_a_gap_in_the_record_changes_no_pool():
+    faults = [f for f in synthetic_faults(2, days=100, repair_days=0.5) if f.end < 100 * DAY]
+    faults = [f for f in faults if not f.start < 40 * DAY < f.end]
+    moved = [
+        f._replace(start=f.start + 500 * DAY, end=f.end + 500 * DAY) if f.start > 40 * DAY else f
+        for f in faults
+    ]
+    broken = FleetHistory(moved, 400, [(0, 40 * DAY), (540 * DAY, 600 * DAY)])
+    whole = r.backtest_spares(FleetHistory(faults, 400), 0, 100 * DAY)
+    for one, other in zip(whole, r.backtest_spares(broken, 0, 600 * DAY), strict=True):
+        assert (one.pools, one.coverage) == (other.pools, pytest.approx(other.coverage))
+
+
+def test_a_jobs_own_spares_are_priced_as_a_simulated_job_finds():
+    job = {"gpus": 2048, "gpus_per_node": 8, "node_mtbf": 128 * DAY, "save": 10, "recovery": 600}
+    plan = r.plan_job(**job, time_limit=DAY, requeue=1800)
+    random = np.random.default_rng(7)
+
+    def waiting(spares):
+        """The share of time in the queue, at two failures a day."""
+        last_failure = random.gamma(spares + 1, 0.5, 400_000)
+        waited = (last_failure < 1).sum() / 48
+        return waited / (waited + np.minimum(last_failure, 1).sum())
+
+    saved = [(waiting(0) - waiting(spares)) * 2048 * 24 for spares in range(9)]
+    best = max(range(9), key=lambda spares: saved[spares] - spares * 8 * 24)
+    assert (plan.job_spares.spares, plan.job_spares.cost_gpu_hours_a_day) == (best, best * 192)
+    assert plan.job_spares.saved_gpu_hours_a_day == pytest.approx(saved[best], rel=0.01)
+    assert r.plan_job(**{**job, "gpus": 16}).job_spares.spares == 0

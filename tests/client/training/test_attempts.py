@@ -42,6 +42,17 @@ def crash_without_a_with_block(directory):
     raise RuntimeError("CUDA error: uncorrectable ECC error encountered")
 
 
+def load_slowly(directory):
+    time.sleep(1)
+    make_parts().start(directory).close()
+
+
+def test_the_time_before_start_is_called_counts_as_start_up(run, launch):
+    launch(load_slowly, run.directory).wait()
+
+    assert run.server.get(f"runs/{run.name}/ettr/").json()["lost_seconds"]["restart"] > 0.9
+
+
 def test_sigterm_ends_a_job_that_is_stuck_in_a_collective(run, launch):
     job = launch(hang_in_a_collective, run.directory, ranks=2)
     job.wait_for("up")

@@ -1,6 +1,8 @@
 """Small real checkpoints, and ways to ask what the verifier makes of them."""
 
 import random
+import tarfile
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -25,6 +27,13 @@ def save(state, directory, format="zip"):
         return directory / "model.safetensors"
     torch.save(state, directory / "state.pt", _use_new_zipfile_serialization=format == "zip")
     return directory / "state.pt"
+
+
+def orbax_saves(directory):
+    """Unpack what `benchmarks/verify_corpus/orbax_saves.py` wrote with Orbax 0.12.13."""
+    with tarfile.open(Path(__file__).with_name("orbax_saves.tar.gz")) as archive:
+        archive.extractall(directory, filter="data")
+    return directory
 
 
 def alarms(report):

@@ -430,3 +430,31 @@ def test_a_hole_is_the_same_wherever_the_chunks_end(tmp_path, monkeypatch):
             patch.setattr(LocalReader, "chunk_size", 8192)
             assert verify_checkpoint(path, baseline=baseline) == whole
         assert alarms(whole) == [("zero_hole", "fc.weight")]
+
+
+@pytest.mark.parametrize(
+    ("grow", "expected"),
+    [
+        (lambda vector: vector.index_fill(0, torch.tensor(3), 7e4), ["value_leap"]),
+        (lambda vector: vector.abs().index_fill(0, torch.tensor(3), 3e9), ["value_leap"]),
+        (lambda vector: vector * 1e6, []),
+        (lambda vector: (1e9 / torch.arange(1, 257) ** 2).floor(), []),
+    ],
+    ids=["one value", "one of positive values", "a signed total", "uneven counts"],
+)
+def test_a_vector_of_unknown_purpose_may_grow_as_a_whole(check, grow, expected):
+    vector = torch.randn(256)
+    check({"fc.weight": torch.randn(4, 4), "moe.router_tally": vector})
+    report = check({"fc.weight": torch.randn(4, 4), "moe.router_tally": grow(vector)})
+    assert [code for code, _ in alarms(report)] == expected
+
+
+def test_an_error_says_what_it_rests_on(check, tmp_path):
+    [likely] = [f for f in check({"a.weight": torch.full((4,), torch.nan)}).findings if f.basis]
+    assert likely.basis == "plausibility" and "4 of its 4" in likely.message
+    assert "likely, but not proven" in likely.message
+
+    path = save({"a.weight": torch.ones(400)}, tmp_path / "cut", "safetensors")
+    path.write_bytes(path.read_bytes()[:-8])
+    [proven] = verify_checkpoint(path).to_dict()["findings"]
+    assert proven["basis"] == "proof" and "likely" not in proven["message"]

@@ -17,11 +17,11 @@ from trainkeep.verify import verify_checkpoint
 pytestmark = pytest.mark.filterwarnings("ignore")
 
 
-def tiny_llama():
+def tiny_llama(layers=1):
     from transformers import LlamaConfig, LlamaForCausalLM
 
     sizes = {"vocab_size": 64, "hidden_size": 16, "intermediate_size": 32}
-    return LlamaForCausalLM(LlamaConfig(**sizes, num_hidden_layers=1, num_attention_heads=2))
+    return LlamaForCausalLM(LlamaConfig(**sizes, num_hidden_layers=layers, num_attention_heads=2))
 
 
 def train(model, directory, **options):
@@ -299,3 +299,69 @@ def test_weights_that_zero_3_left_as_single_numbers(tmp_path):
     stand_ins = {name: torch.ones(1) for name in tiny_llama().state_dict()}
     torch.save(stand_ins, tmp_path / "pytorch_model.bin")
     assert alarms_at(tmp_path) == [("placeholder_tensor", "model.embed_tokens.weight")]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "edit",
+    [
+        lambda name, weight: weight.flatten() if "embed" in name else weight,
+        lambda name, weight: torch.cat([weight, weight[:1]]) if "embed" in name else weight,
+        lambda name, weight: weight.chunk(2)[0] if "up_proj" in name else weight,
+        lambda name, weight: None if ".layers.1." in name else weight,
+    ],
+    ids=["flattened by FSDP", "a token added", "one rank's half", "one stage's layers"],
+)
+def test_weights_that_contradict_their_configuration(tmp_path, edit):
+    tiny_llama(layers=2).save_pretrained(tmp_path)
+    assert alarms_at(tmp_path) == []
+    weights = load_file(tmp_path / "model.safetensors")
+    changed = {name: edit(name, weight.clone()) for name, weight in weights.items()}
+    save({name: w for name, w in changed.items() if w is not None}, tmp_path, "safetensors")
+    assert [code for code, _ in alarms_at(tmp_path)] == ["shape_mismatch"]
+
+
+@pytest.mark.parametrize(
+    ("settings", "rows", "expected"),
+    [
+        ({"model_type": "mllama_text_model"}, 72, []),
+        ({"model_type": "mllama_text_model"}, 32, ["shape_mismatch"]),
+        ({"model_type": "llama", "quantization_config": {"bits": 4}}, 32, []),
+    ],
+)
+def test_an_architecture_may_add_rows_and_a_quantiser_may_pack(tmp_path, settings, rows, expected):
+    save({"model.embed_tokens.weight": torch.randn(rows, 8)}, tmp_path, "safetensors")
+    (tmp_path / "config.json").write_text(json.dumps(settings | {"vocab_size": 64}))
+    assert [code for code, _ in alarms_at(tmp_path)] == expected
+
+
+@pytest.mark.parametrize(
+    ("shape", "is_sound"), [((8, 16), True), ((4, 16), False), ((128,), False)]
+)
+def test_an_adapter_has_the_rank_of_its_configuration(tmp_path, shape, is_sound):
+    weights = {"q.lora_A.weight": torch.randn(shape), "q.lora_B.weight": torch.zeros(16, shape[0])}
+    save_file(weights, tmp_path / "adapter_model.safetensors")
+    (tmp_path / "adapter_config.json").write_text(json.dumps({"peft_type": "LORA", "r": 8}))
+    assert (alarms_at(tmp_path) == []) == is_sound
+
+
+def test_deepspeeds_universal_format(tmp_path):
+    """As `ds_to_universal` lays it out: every state is a file whose tensor is called `param`."""
+    directory = ZeroTraining().run(2).save(tmp_path)
+    for ranks_part in directory.glob("*_optim_states.pt"):
+        ranks_part.unlink()
+    states = {
+        "fp32": torch.randn(8, 8),
+        "exp_avg": torch.randn(8, 8),
+        "exp_avg_sq": torch.ones(8, 8),
+    }
+    (directory / "zero/0.weight").mkdir(parents=True)
+    for name, tensor in states.items():
+        torch.save({"param": tensor, "cat_dim": 0}, directory / f"zero/0.weight/{name}.pt")
+    torch.save({"param_groups": [{"lr": 0.1}]}, directory / "zero/optimizer_state.pt")
+
+    assert alarms_at(directory) == []
+    for lost in ("zero/0.weight/fp32.pt", "zero/0.weight/exp_avg.pt", "zero/optimizer_state.pt"):
+        assert alarms_without(directory, lost) == [("missing_shard", lost)]
+    torch.save({"param": -states["exp_avg_sq"]}, directory / "zero/0.weight/exp_avg_sq.pt")
+    assert alarms_at(directory) == [("negative_variance", "optimizer.state.0.weight.exp_avg_sq")]

@@ -8,7 +8,15 @@ import pytest
 import torch
 from blake3 import blake3
 
-from tests.client.verify.saves import FORMATS, Training, alarms, alarms_at, overwrite, save
+from tests.client.verify.saves import (
+    FORMATS,
+    Training,
+    alarms,
+    alarms_at,
+    orbax_saves,
+    overwrite,
+    save,
+)
 from tests.support.server import free_port
 from trainkeep.manifest import hash_files
 from trainkeep.storage import (
@@ -161,14 +169,20 @@ def test_deleting_takes_only_the_named_files(tmp_path):
 def test_s3_gives_the_report_that_the_disk_gives(s3, tmp_path, format):
     state = {f"{n}.weight": torch.randn(8) for n in range(30)} | {"w": torch.randn(2200, 2000)}
     state["w"][2100, 7] = float("nan")
-    save(state, tmp_path, format)
-    uri = s3.upload(tmp_path, f"{format}/step-1")
+    (local := tmp_path / "step-1").mkdir()
+    save(state, local, format)
+    uri = s3.upload(local, f"{format}/step-1")
     s3.client.put_object(Bucket=s3.bucket, Key=f"{format}/step-10/other.pt", Body=b"half")
     s3.client.put_object(Bucket=s3.bucket, Key=f"{format}/step-1/folder/", Body=b"")
-    remote, on_disk = verify_checkpoint(uri), verify_checkpoint(tmp_path)
+    remote, on_disk = verify_checkpoint(uri), verify_checkpoint(local)
     assert alarms(remote) == [("nan", "w")]
     assert [file.digest for file in remote.files] == [file.digest for file in on_disk.files]
     assert remote.profile == on_disk.profile
+
+
+def test_orbax_arrays_are_read_from_s3(s3, tmp_path):
+    uri = s3.upload(orbax_saves(tmp_path) / "damaged/nan", "orbax/nan")
+    assert alarms_at(uri) == [("nan", "params.dense.kernel")]
 
 
 def test_s3_objects_are_copied_pinned_to_a_version_and_deleted(s3, tmp_path):

@@ -1,0 +1,1 @@
+"""Ask the ranks of a stalled job where they stand, and name those that did not arrive."""

@@ -1,0 +1,1 @@
+"""Asking Slurm about jobs and nodes, through its own commands."""

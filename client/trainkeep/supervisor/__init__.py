@@ -1,0 +1,1 @@
+"""`trainkeep supervise`: bringing a job back after a fault, with nobody awake."""

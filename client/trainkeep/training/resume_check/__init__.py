@@ -1,0 +1,1 @@
+"""The check of a real resume against the witness of its checkpoint."""
