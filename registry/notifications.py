@@ -4,11 +4,19 @@ from urllib.parse import quote
 
 from kb.models.incident import Incident
 from kb.models.run import Run
-from kb.notifications import notify, rearm
+from kb.notifications import is_wanted, notify, rearm
 from registry.models.attempt import Attempt
-from registry.models.checkpoint import Copy
+from registry.models.checkpoint import Checkpoint, Copy, Status
 from registry.models.taint import TaintScope
 from registry.rules.resume import Outcome
+from trainkeep.verify.basis import is_only_likely
+
+
+def how_to_accept(checkpoint: Checkpoint) -> str:
+    return (
+        f"The damage to {checkpoint} is likely, but not proven. If it is sound, accept its "
+        f"findings on its page, or with `trainkeep accept {checkpoint.id}`."
+    )
 
 
 def tell_of_bad_copy(copy: Copy) -> None:
@@ -17,13 +25,38 @@ def tell_of_bad_copy(copy: Copy) -> None:
         return
     errors = [one["message"] for one in copy.findings if one["severity"] == "error"]
     which = "A copy of the checkpoint" if checkpoint.status != copy.status else "The checkpoint"
+    only_likely = copy.status == Status.CORRUPT and is_only_likely(copy.findings)
+    state = "likely corrupt" if only_likely else copy.status
+    way_out = how_to_accept(checkpoint) if only_likely else ""
     notify(
         "checkpoint_corrupt",
         str(copy.id),
-        title=f"{which} of {run.name} at {checkpoint} is {copy.status}",
-        text="\n".join(filter(None, [copy.uri, copy.detail, *errors[:5]])),
+        title=f"{which} of {run.name} at {checkpoint} is {state}",
+        text="\n".join(filter(None, [copy.uri, copy.detail, *errors[:5], way_out])),
         path=f"/checkpoints/{checkpoint.id}/",
         data={"run": run.name, "checkpoint": str(checkpoint.id), "status": copy.status},
+    )
+
+
+def tell_of_verified(copy: Copy) -> None:
+    """Once for each checkpoint, however many copies it has and however often they are checked."""
+    checkpoint = copy.checkpoint
+    if not is_wanted("checkpoint_verified") or (run := checkpoint.run).demo:
+        return
+    notify(
+        "checkpoint_verified",
+        str(checkpoint.id),
+        title=f"The checkpoint of {run.name} at {checkpoint} is verified",
+        text=copy.uri,
+        path=f"/checkpoints/{checkpoint.id}/",
+        data={
+            "run": run.name,
+            "checkpoint": str(checkpoint.id),
+            "step": checkpoint.step,
+            "uri": copy.uri,
+            "tainted": checkpoint.tainted,
+            "metrics": checkpoint.metrics,
+        },
     )
 
 
@@ -38,6 +71,18 @@ def tell_of_unsafe_run(run: Run, outcome: str) -> None:
             text="If it stops now, there is nothing to resume it from.",
             path=f"/runs/{quote(run.name)}/",
             data={"run": run.name},
+        )
+
+
+def tell_of_waiting_rollback(run: Run, fallback: Checkpoint, warnings: list[str]) -> None:
+    if not run.demo and not _has_finished(run):
+        notify(
+            "checkpoint_corrupt",
+            f"rollback:{run.pk}:{fallback.id}",
+            title=f"{run.name} cannot start until someone judges its newest checkpoints",
+            text="\n".join(warnings),
+            path=f"/runs/{quote(run.name)}/",
+            data={"run": run.name, "checkpoint": str(fallback.id)},
         )
 
 

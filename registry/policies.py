@@ -8,9 +8,11 @@ from django.utils import timezone
 
 from kb.models.run import Run
 from registry import follow_ups
+from registry.checkpoints import locations
 from registry.models.checkpoint import Checkpoint, Copy
 from registry.models.policy import RunEvent, RunPolicy
 from registry.rules.retention import MIN_KEPT
+from trainkeep.storage import is_s3
 from trainkeep_site.core import jobs
 from trainkeep_site.core.locks import lock_history
 
@@ -26,6 +28,10 @@ class PolicySettings(TypedDict, total=False):
     keep_days: int
     delete_enabled: bool
     grace_seconds: int
+    copy_to: str
+    copy_every_seconds: int
+    copy_bytes_per_second: int
+    copy_keep_last: int
 
 
 SETTINGS = tuple(PolicySettings.__annotations__)
@@ -44,6 +50,8 @@ def update_policy(run: Run, *, actor: str, **changes: Unpack[PolicySettings]) ->
     settings: dict[str, Any] = dict(changes)
     if settings.get("keep_last", MIN_KEPT) < MIN_KEPT:
         raise ValidationError({"keep_last": f"At least {MIN_KEPT} checkpoints are always kept."})
+    if settings.get("copy_to"):
+        settings["copy_to"] = _checked_destination(settings["copy_to"])
     policy = _locked_policy(run)
     changed = [name for name in SETTINGS if settings.get(name) not in (None, getattr(policy, name))]
     if changed:
@@ -58,7 +66,18 @@ def update_policy(run: Run, *, actor: str, **changes: Unpack[PolicySettings]) ->
         )
         if policy.delete_enabled:
             jobs.enqueue("retention")
+        if policy.copy_to or policy.unfinished_copy:
+            jobs.enqueue("copies_due")
     return policy
+
+
+def _checked_destination(uri: str) -> str:
+    try:
+        if is_s3(place := locations.check_uri(uri.strip())):
+            return place
+    except ValidationError as error:
+        raise ValidationError({"copy_to": error.messages}) from error
+    raise ValidationError({"copy_to": "Give an s3:// prefix within the storage roots."})
 
 
 @transaction.atomic

@@ -9,9 +9,10 @@ from kb.incidents.nearby import attempts_wanted
 from kb.models.fleet import Fleet, FleetSize, Node, NodeCheck
 from kb.models.incident import Incident
 from registry import taint
-from registry.attempts import failures
-from registry.game_days.claims import claim_if_caused
+from registry.attempts import failures, reuse
+from registry.game_days.claims import claim_if_caused, follow_history
 from registry.reliability import changes
+from registry.telemetry import divergences
 
 
 def connect() -> None:
@@ -29,14 +30,22 @@ def _incident_changed(incident: Incident, created: bool, **_: Any) -> None:
     claim_if_caused(incident)
     if created:
         failures.follow_new_incident(incident)
+    reuse.follow_incident(incident)
     taint.derive(incident)
+    divergences.follow_incident(incident)
     changes.note_incident(incident)
 
 
-def _history_changed(fleet: Fleet, **_: Any) -> None:
-    if fleet.pk is not None:
-        taint.derive_all(taint.standing_incidents().filter(fleet=fleet, taint_scope=None))
-        changes.note_bulk_change(fleet.pk)
+def _history_changed(sender: type, fleet: Fleet, **_: Any) -> None:
+    if fleet.pk is None:
+        return
+    follow_history(fleet)
+    # Sizes and spans bear on no taint, and an import derives its own in short steps.
+    if sender in (Incident, Node):
+        # Not narrowed in the query, or SQLite reads every incident of the fleet.
+        underived = taint.standing_incidents().filter(taint_scope=None)
+        taint.derive_all(one for one in underived if one.fleet_id == fleet.pk)
+    changes.note_bulk_change(fleet.pk)
 
 
 def _node_passed_check(check: NodeCheck, **_: Any) -> None:

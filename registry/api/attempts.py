@@ -14,7 +14,6 @@ from registry.models.attempt import Attempt
 from trainkeep_site.core.api.fields import Body, Document, Hosts, Id, Name, Time
 
 _MAX_DEVICES = 10_000_000
-_REPORTED_REASONS = [reason for reason in Attempt.Reason.values if reason != Attempt.Reason.LOST]
 
 
 class AttemptEdit(Body):
@@ -33,7 +32,10 @@ class AttemptEdit(Body):
     )
     training_at = Time(required=False, allow_null=True, help_text="When its first step began.")
     ended_at = Time(required=False)
-    reason = serializers.ChoiceField(_REPORTED_REASONS, required=False)
+    reason = serializers.ChoiceField(
+        Attempt.Reason.values, required=False, help_text="`lost` if it does not know why it ended."
+    )
+    environment = Document(required=False, help_text="Added to what is on record.")
 
 
 class NewAttempt(AttemptEdit):
@@ -41,6 +43,7 @@ class NewAttempt(AttemptEdit):
     nodes = Hosts()
     fleet = Name(required=False, allow_null=True, help_text="For a run that is new.")
     queued_at = Time(required=False, allow_null=True)
+    allocated_at = Time(required=False, allow_null=True, help_text="When it got its nodes.")
     started_at = Time(required=False, allow_null=True)
     clock_offset_seconds = serializers.FloatField(
         required=False,
@@ -49,22 +52,22 @@ class NewAttempt(AttemptEdit):
         max_value=1e12,
         help_text="The server's clock minus the node's, if measured. Send times already corrected.",
     )
-    environment = Document(required=False)
 
 
 class AttemptSerializer(serializers.ModelSerializer):
     run = serializers.CharField(source="run.name")
     resumed_from = serializers.SerializerMethodField()
     weights_from = serializers.SerializerMethodField()
-    reason = serializers.CharField(help_text="Empty while it runs. `lost` if it never reported.")
+    reason = serializers.CharField(help_text="Empty while it runs. `lost` if nobody knows why.")
+    slurm_state = serializers.CharField(source="allocation.state", allow_null=True)
     environment = serializers.DictField()
 
     class Meta:
         model = Attempt
         fields = [
             "id", "run", "implicit", "resumed_from", "weights_from", "node_count", "gpus",
-            "world_size", "queued_at", "started_at", "training_at", "last_seen_at", "ended_at",
-            "reason", "clock_offset_seconds", "environment",
+            "world_size", "queued_at", "allocated_at", "started_at", "training_at", "last_seen_at",
+            "ended_at", "reason", "slurm_state", "clock_offset_seconds", "environment",
         ]  # fmt: skip
 
     def get_resumed_from(self, attempt: Attempt) -> uuid.UUID | None:
@@ -92,7 +95,8 @@ class Attempts(RegistryView):
     @extend_schema(responses=AttemptSerializer(many=True))
     def get(self, request: Request, run: str) -> Response:
         """A run's attempts, newest first."""
-        return self.page(self.run_named(run).attempts.all(), AttemptSerializer)
+        attempts = self.run_named(run).attempts.select_related("allocation")
+        return self.page(attempts, AttemptSerializer)
 
     @extend_schema(
         request=NewAttempt,

@@ -6,6 +6,7 @@ from drf_spectacular.utils import extend_schema_field
 from rest_framework import serializers
 
 from registry.models.checkpoint import Checkpoint, Copy, Tier
+from trainkeep.verify.basis import basis_of
 from trainkeep_site.core.api.fields import Body, Document, Id, Name, Number, Step, Time
 
 
@@ -16,6 +17,12 @@ class FindingSerializer(serializers.Serializer):
     tensor = serializers.CharField(allow_null=True)
     message = serializers.CharField()
     key = serializers.CharField(help_text="Names the finding when it is accepted.")
+    basis = serializers.SerializerMethodField(
+        help_text="Of an error: `proof`, `absence`, or `plausibility` if damage is only likely."
+    )
+
+    def get_basis(self, finding: dict[str, Any]) -> str | None:
+        return basis_of(finding)
 
 
 class FileSerializer(serializers.Serializer):
@@ -32,6 +39,18 @@ class Files(serializers.Field):
     def to_internal_value(self, data: Any) -> list[Any]:
         if not isinstance(data, list):
             raise serializers.ValidationError("Expected a list of {path, size, digest}.")
+        return data
+
+
+@extend_schema_field(
+    {"type": "object", "additionalProperties": {"type": "number", "nullable": True}}
+)
+class Metrics(serializers.Field):
+    """Left to `registry.checkpoints.metrics`, whose errors name the metric."""
+
+    def to_internal_value(self, data: Any) -> dict[str, Any]:
+        if not isinstance(data, dict):
+            raise serializers.ValidationError("Expected an object of names and numbers.")
         return data
 
 
@@ -68,17 +87,20 @@ class NewCheckpoint(Body):
         help_text="The checkpoint that a differential checkpoint builds on.",
     )
     metadata = Document(required=False)
+    metrics = Metrics(required=False, allow_null=True)
 
 
 class CheckpointSerializer(serializers.ModelSerializer):
     run = serializers.CharField(source="run.name")
     findings = FindingSerializer(many=True)
     metadata = serializers.DictField()
+    metrics = serializers.DictField(child=serializers.FloatField())
 
     class Meta:
         model = Checkpoint
         fields = [
             "id", "run", "attempt", "step", "uri", "tier", "base", "status", "drill", "tainted",
             "pinned", "released", "findings", "format", "size_bytes", "file_count", "saved_at",
-            "registered_at", "checked_at", "blocking_seconds", "metadata",
+            "registered_at", "checked_at", "blocking_seconds", "metadata", "has_optimizer",
+            "metrics",
         ]  # fmt: skip

@@ -1,6 +1,8 @@
 import uuid
 from typing import Any
 
+from django.core.exceptions import PermissionDenied
+from django.db import transaction
 from drf_spectacular.utils import extend_schema, extend_schema_field
 from rest_framework import serializers
 from rest_framework.request import Request
@@ -10,15 +12,21 @@ from registry.api.checkpoint_serializers import (
     CheckpointSerializer,
     CopySerializer,
     FileSerializer,
+    Metrics,
     NewCheckpoint,
 )
 from registry.api.lookups import RegistryView
-from registry.checkpoints import pins
+from registry.api.metric_pages import sorted_page
+from registry.api.resume_checks import ResumeCheckSerializer
+from registry.checkpoints import listing, pins
+from registry.checkpoints.metrics import record_metrics
 from registry.checkpoints.registering import register_checkpoint
+from registry.drills import resume_checks
 from registry.models.checkpoint import Checkpoint, DrillState, Status
 from registry.retention.releasing import set_released
-from registry.verification.criteria import accept_finding
+from registry.verification.criteria import accept_findings
 from registry.verification.queue import request_verification, verification_progress
+from trainkeep_site.core import authority
 from trainkeep_site.core.api.fields import Body, Id, Name, Step
 from trainkeep_site.core.errors import Conflict
 
@@ -32,10 +40,17 @@ class CheckpointFilter(Body):
     run = Name(required=False)
     attempt = Id(required=False)
     step = Step(required=False)
+    step_min = Step(required=False, source="step__gte")
+    step_max = Step(required=False, source="step__lte")
     status = serializers.ChoiceField(Status.choices, required=False)
     drill = serializers.ChoiceField(DrillState.choices, required=False)
     tainted = serializers.BooleanField(required=False)
     pinned = serializers.BooleanField(required=False)
+    metrics = serializers.CharField(required=False, help_text="Such as `loss<2,accuracy>=0.9`.")
+    ordering = serializers.CharField(
+        required=False,
+        help_text="`metrics.NAME`, or `-metrics.NAME` downwards. Those that lack it come last.",
+    )
 
 
 class CheckpointDetail(CheckpointSerializer):
@@ -46,6 +61,9 @@ class CheckpointDetail(CheckpointSerializer):
         help_text="The ids of the run's other checkpoints that have the same bytes."
     )
     verifying = serializers.SerializerMethodField(help_text="The share read, during a check.")
+    resume_checks = serializers.SerializerMethodField(
+        help_text="What its run's latest resumes from it found, newest first."
+    )
 
     class Meta(CheckpointSerializer.Meta):
         fields = [
@@ -55,6 +73,7 @@ class CheckpointDetail(CheckpointSerializer):
             "tainted_by",
             "same_contents",
             "verifying",
+            "resume_checks",
         ]
 
     @extend_schema_field({"type": "array", "items": {"type": "string", "format": "uuid"}})
@@ -66,11 +85,18 @@ class CheckpointDetail(CheckpointSerializer):
         same = checkpoint.run.checkpoints.filter(contents=checkpoint.contents).exclude(contents="")
         return list(same.exclude(id=checkpoint.id).values_list("id", flat=True)[:100])
 
+    @extend_schema_field(ResumeCheckSerializer(many=True))
+    def get_resume_checks(self, checkpoint: Checkpoint) -> Any:
+        # The caller's token may not reach other runs.
+        own = resume_checks.checks_of(checkpoint).filter(attempt__run=checkpoint.run_id)
+        return ResumeCheckSerializer(own[: resume_checks.SHOWN], many=True).data
+
     def get_verifying(self, checkpoint: Checkpoint) -> float | None:
         return verification_progress(checkpoint)
 
 
 class CheckpointEdit(Body):
+    metrics = Metrics(required=False, help_text="Added to those that it has. Null removes one.")
     pinned = serializers.BooleanField(required=False)
     released = serializers.BooleanField(
         required=False, help_text="Lets retention delete it, though it is final or suspect."
@@ -78,8 +104,14 @@ class CheckpointEdit(Body):
 
 
 class Acceptance(Body):
-    key = serializers.CharField(max_length=10_000)
+    key = serializers.CharField(
+        max_length=10_000, required=False, help_text="By default, all that are only likely."
+    )
     reason = serializers.CharField(max_length=10_000)
+
+
+class AcceptanceReceipt(CheckpointReceipt):
+    accepted = serializers.ListField(child=serializers.CharField())
 
 
 def _registered(checkpoint: Checkpoint, status: int) -> Response:
@@ -96,13 +128,19 @@ class Checkpoints(RegistryView):
         responses=CheckpointSerializer(many=True),
     )
     def get(self, request: Request) -> Response:
-        """Checkpoints, newest first."""
+        """Checkpoints, newest first or by a metric."""
         filters: dict[str, Any] = self.query(CheckpointFilter)
+        conditions = listing.parse_conditions(filters.pop("metrics", ""))
+        ordering, run = filters.pop("ordering", None), None
         rows = self.visible(Checkpoint.objects.prefetch_related("run"))
         if "run" in filters:
             run = self.find_run(filters.pop("run"))
             rows = run.checkpoints.all() if run else rows.none()
-        return self.page(rows.filter(**filters), CheckpointSerializer)
+        rows = listing.meeting(rows.filter(**filters), conditions)
+        if ordering:
+            listed = listing.SortedByMetric(rows, listing.parse_ordering(ordering), run, conditions)
+            return sorted_page(request, listed)
+        return self.page(rows.prefetch_related("metric_rows"), CheckpointSerializer)
 
     @extend_schema(
         request=NewCheckpoint,
@@ -118,14 +156,21 @@ class Checkpoints(RegistryView):
 
 
 class OneCheckpoint(RegistryView):
+    write_role = "trainer"
+
     @extend_schema(responses=CheckpointDetail)
     def get(self, request: Request, id: uuid.UUID) -> Response:
         return Response(CheckpointDetail(self.checkpoint_with(id)).data)
 
     @extend_schema(request=CheckpointEdit, responses=CheckpointDetail)
+    @transaction.atomic
     def patch(self, request: Request, id: uuid.UUID) -> Response:
-        """Pin it, so that retention keeps it, or release it, so that retention may delete it."""
+        """Add metrics. On-call can also pin it against retention, or release it to retention."""
         checkpoint, changes = self.checkpoint_with(id), self.body(CheckpointEdit)
+        if changes.keys() - {"metrics"} and not authority.current().is_oncall:
+            raise PermissionDenied("Pinning and releasing take the oncall role.")
+        if "metrics" in changes:
+            record_metrics(checkpoint, changes["metrics"])
         if "pinned" in changes:
             pins.set_pinned(checkpoint, changes["pinned"], actor=self.actor)
         if "released" in changes:
@@ -146,12 +191,12 @@ class Verify(RegistryView):
 
 
 class Accept(RegistryView):
-    @extend_schema(request=Acceptance, responses={202: CheckpointReceipt})
+    @extend_schema(request=Acceptance, responses={202: AcceptanceReceipt})
     def post(self, request: Request, id: uuid.UUID) -> Response:
-        """Accept a finding as harmless for the run.
+        """Accept findings as harmless for the run.
 
-        Checkpoints that it marked corrupt are verified again.
+        Checkpoints that they marked corrupt are verified again.
         """
         checkpoint = self.checkpoint_with(id)
-        accept_finding(checkpoint, actor=self.actor, **self.body(Acceptance))
-        return _registered(checkpoint, 202)
+        keys = accept_findings(checkpoint, actor=self.actor, **self.body(Acceptance))
+        return Response(AcceptanceReceipt({**vars(checkpoint), "accepted": keys}).data, 202)

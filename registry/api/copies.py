@@ -26,6 +26,10 @@ class NewCopy(Body):
         allow_null=True,
         help_text="For a node-local copy: path: host.",
     )
+    primary = serializers.BooleanField(
+        default=False,
+        help_text="A checkpoint that was registered on nodes takes this copy's `uri` and `tier`.",
+    )
 
 
 class NewHostReport(Body):

@@ -55,6 +55,7 @@ class DrillSerializer(serializers.ModelSerializer):
         fields = [
             *("id", "kind", "status", "code", "summary", "run", "checkpoint", "step", "tier"),
             *("recipe", "worker", "device", "timings", "standing", "incident", "injection"),
+            "cleared",
             *("trigger", "seed", "bisection", "created_by", "created_at"),
             *("started_at", "finished_at"),
         ]
@@ -109,7 +110,10 @@ class DrillClearance(Body):
 
 class DrillScheduleEdit(Body):
     recipe = Name(required=False, allow_blank=True)
-    every_days = serializers.IntegerField(required=False, help_text="0 turns drills off.")
+    every_days = serializers.IntegerField(
+        required=False,
+        help_text="0 turns drills off, and double-runs too unless their interval is given.",
+    )
     double_run_every_days = serializers.IntegerField(required=False)
     sample = serializers.IntegerField(required=False, help_text="Checkpoints from each tier.")
 
@@ -124,6 +128,8 @@ class DrillScheduleSerializer(serializers.Serializer):
     next_double_run_at = serializers.DateTimeField(allow_null=True)
     last_drilled_at = serializers.DateTimeField(allow_null=True)
     overdue_at = serializers.DateTimeField(allow_null=True)
+    resume_skipped_at = serializers.DateTimeField(allow_null=True, help_text="It had no recipe.")
+    double_run_skipped_at = serializers.DateTimeField(allow_null=True, help_text="Nor had this.")
 
 
 class NewBisection(Body):

@@ -10,6 +10,8 @@ from rest_framework.exceptions import PermissionDenied
 from rest_framework.request import Request
 from rest_framework.response import Response
 
+from kb.api.incident_serializers import IncidentSerializer
+from kb.api.incident_view import IncidentView
 from registry import game_days
 from registry.models.game_day import GameDay, Scenario
 from trainkeep_site.core.api.base import ApiView
@@ -19,7 +21,7 @@ from trainkeep_site.core.api.fields import Body, Id, Name, Time
 class NewGameDay(Body):
     id = Id(required=False)
     run = Name(help_text="The job that will be broken.")
-    fleet = Name(required=False, help_text="For a run that does not exist yet.")
+    fleet = Name(required=False, help_text="For a throwaway run.")
     throwaway = serializers.BooleanField(
         required=False, help_text="The run is new and only for this: keep it out of the metrics."
     )
@@ -51,6 +53,10 @@ class GameDayEnd(Body):
     weights_match = serializers.BooleanField(
         required=False, help_text="Whether the job ended as one that was never interrupted."
     )
+
+
+class GameDayMark(Body):
+    game_day = serializers.BooleanField(help_text="True keeps it out of the metrics.")
 
 
 class ScenarioSerializer(serializers.ModelSerializer):
@@ -113,7 +119,7 @@ class OneGameDay(ApiView):
 class InjectScenario(ApiView):
     @extend_schema(request=FaultInjection, responses=ScenarioSerializer)
     def post(self, request: Request, id: uuid.UUID, kind: str) -> Response:
-        """Start a scenario. Until it is scored, its run's and node's incidents belong to it."""
+        """Start a scenario. The incidents that it causes stay out of the metrics."""
         body = self.body(FaultInjection)
         if body.get("by_command") and not request.user.has_role("admin"):  # type: ignore[union-attr]
             raise PermissionDenied("Only an admin may run an injection command.")
@@ -141,3 +147,13 @@ class CancelGameDay(ApiView):
     @extend_schema(request=None, responses=GameDaySerializer)
     def post(self, request: Request, id: uuid.UUID) -> Response:
         return Response(GameDaySerializer(game_days.cancel(_find(id))).data)
+
+
+class MarkIncident(IncidentView):
+    write_role = "oncall"
+
+    @extend_schema(request=GameDayMark, responses=IncidentSerializer)
+    def put(self, request: Request, id: uuid.UUID) -> Response:
+        """Say that an incident was part of a game day, or that it was real."""
+        marked = game_days.mark(self.incident(id), actor=self.actor, **self.body(GameDayMark))
+        return self.answer(marked)

@@ -13,25 +13,28 @@ from kb.api.lookups import fleet_named, node_named
 from registry.api.lookups import RegistryView
 from registry.reliability import schemas, snapshots
 from registry.reliability.ettr import run_ettr
-from registry.reliability.mtbf import node_reliability
+from registry.reliability.periods import read_period
 from registry.reliability.plan import plan_defaults, what_if
 from registry.reliability.pool import spare_pool
 from trainkeep.times import TimeError, parse_duration
 from trainkeep_site.core.api.base import ApiView
-from trainkeep_site.core.api.fields import Body, Name, Number, Time
+from trainkeep_site.core.api.fields import Body, Name, Number, Time, Until
 
 
 class Window(Body):
+    month = serializers.CharField(required=False, help_text="Such as 2025-01, in UTC.")
+    quarter = serializers.CharField(required=False, help_text="Such as 2025-Q1, in UTC.")
     since = Time(required=False, help_text="By default, the start of the recorded history.")
-    until = Time(required=False, help_text="By default, its end.")
+    until = Until(required=False, help_text="By default, its end. A date alone includes its day.")
 
     def to_internal_value(self, data: Any) -> Any:
-        return super().to_internal_value({key: value for key, value in data.items() if value})
+        if isinstance(data, dict):
+            data = {key: value for key, value in data.items() if value}
+        return super().to_internal_value(data)
 
     def validate(self, attrs: dict[str, Any]) -> dict[str, Any]:
-        if len(attrs) == 2 and attrs["until"] <= attrs["since"]:
-            raise serializers.ValidationError({"until": "It must lie after since."})
-        return attrs
+        period = read_period(**attrs)
+        return {"since": period.since, "until": period.until}
 
 
 class Duration(serializers.CharField):
@@ -56,6 +59,8 @@ class Question(Body):
     recovery = Duration("From a failure to training again")
     repair = Duration("Mean time for which a failed node stays out")
     interval = Duration("Training time between checkpoints, by default Daly's")
+    time_limit = Duration("How long one allocation lasts")
+    requeue = Duration("How long a job with no spare left waits for new nodes")
     objective = Number(min_value=0, max_value=1, required=False)
 
 
@@ -75,10 +80,13 @@ class FleetReliability(ApiView):
 class FleetSpares(ApiView):
     @answers(schemas.SparesWithPool, Window)
     def get(self, request: Request, fleet: str) -> Response:
-        """The advised reserve, each policy's walk-forward backtest, and the pool as it is now."""
+        """The fixed reserve, the daily advice with its walk-forward backtest, and the pool."""
         found = fleet_named(fleet)
-        advice = snapshots.current_spares(found, **self.query(Window))
-        return Response({**advice, "pool": spare_pool(found, advice["idle_needed"])})
+        window = self.query(Window)
+        advice = snapshots.current_spares(found, **window)
+        # The pool is today's, so it is held to today's need whatever the window.
+        today = snapshots.current_spares(found) if any(window.values()) else advice
+        return Response({**advice, "pool": spare_pool(found, today["idle_needed"])})
 
 
 class FleetEttr(ApiView):
@@ -89,17 +97,17 @@ class FleetEttr(ApiView):
 
 
 class FleetAudit(ApiView):
-    @answers(schemas.Audit)
+    @answers(schemas.Audit, Window)
     def get(self, request: Request, fleet: str) -> Response:
         """Where the fleet and its recent runs fall short of good practice, best advice first."""
-        return Response(snapshots.current_audit(fleet_named(fleet)))
+        return Response(snapshots.current_audit(fleet_named(fleet), **self.query(Window)))
 
 
 class NodeReliability(ApiView):
-    @answers(schemas.NodeReliability)
+    @answers(schemas.NodeReliability, Window)
     def get(self, request: Request, node: str) -> Response:
         """One node's faults, MTBF and repair times."""
-        return Response(node_reliability(node_named(node)))
+        return Response(snapshots.current_node(node_named(node), **self.query(Window)))
 
 
 class RunEttr(RegistryView):

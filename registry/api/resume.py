@@ -40,9 +40,11 @@ class SkippedSerializer(serializers.Serializer):
     step = serializers.IntegerField(source="checkpoint.step")
     uri = serializers.CharField(source="checkpoint.uri")
     reason = serializers.CharField(
-        help_text="A status, `tainted`, `drill_failed`, `base_unusable` or `overridden`."
+        help_text="A status, `tainted`, `drill_failed`, `base_unusable`, `weights_only` or "
+        "`overridden`."
     )
     detail = serializers.CharField()
+    only_likely = serializers.BooleanField(help_text="Accepting its findings would clear it.")
 
 
 class RestoreSerializer(serializers.Serializer):
@@ -59,6 +61,7 @@ class AwaitingConfirmationSerializer(serializers.Serializer):
     incidents = IncidentTitleSerializer(many=True)
     rollback_hours = serializers.FloatField()
     gpu_hours = serializers.FloatField()
+    fallback = CheckpointSerializer(allow_null=True, help_text="Where the rollback would lead.")
 
 
 class ResumeSerializer(serializers.Serializer):

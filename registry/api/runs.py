@@ -14,7 +14,10 @@ from registry.models.policy import AcceptedFinding, RunEvent
 from registry.retention import planning
 from registry.retention.releasing import release_suspects
 from registry.retention.sparing import to_spare
+from registry.retention.timetable import timetable
+from registry.retention.usage import freeable_bytes
 from registry.rules.retention import MIN_KEPT
+from registry.runs.deleting import delete_run
 from registry.verification.criteria import withdraw_acceptance
 from registry.verification.queue import verification_lag
 from trainkeep_site.core.api.fields import Body, Name, Number
@@ -22,6 +25,7 @@ from trainkeep_site.core.api.fields import Body, Name, Number
 
 class RunFilter(Body):
     fleet = Name(required=False)
+    archived = serializers.BooleanField(required=False)
 
 
 class RunSerializer(serializers.ModelSerializer):
@@ -29,7 +33,7 @@ class RunSerializer(serializers.ModelSerializer):
 
     class Meta:
         model = Run
-        fields = ["name", "fleet", "description", "demo", "game_day", "created_at"]
+        fields = ["name", "fleet", "description", "demo", "game_day", "created_at", "archived_at"]
 
 
 class LagSerializer(serializers.Serializer):
@@ -64,6 +68,12 @@ class PolicySerializer(Body):
     keep_days = serializers.IntegerField(min_value=0, max_value=36_500)
     delete_enabled = serializers.BooleanField()
     grace_seconds = serializers.IntegerField(min_value=0, max_value=365 * 86_400)
+    copy_to = serializers.CharField(
+        max_length=700, allow_blank=True, help_text="An s3:// prefix to copy checkpoints on to."
+    )
+    copy_every_seconds = serializers.IntegerField(min_value=0, max_value=365 * 86_400)
+    copy_bytes_per_second = serializers.IntegerField(min_value=0, max_value=2**50)
+    copy_keep_last = serializers.IntegerField(min_value=1, max_value=10_000)
 
 
 class DroppedSerializer(serializers.Serializer):
@@ -81,6 +91,10 @@ class RetentionSerializer(serializers.Serializer):
     delete = DroppedSerializer(many=True)
     awaiting_release = DroppedSerializer(many=True, help_text="Kept until a person releases them.")
     horizon_seconds = serializers.FloatField(allow_null=True)
+    freeable_bytes = serializers.IntegerField(help_text="What carrying out the plan would free.")
+    next_run_at = serializers.DateTimeField(
+        allow_null=True, help_text="Null if deletion is off, or no worker is running."
+    )
     delete_enabled = serializers.BooleanField()
 
 
@@ -94,6 +108,10 @@ class SparedSerializer(KeptSerializer):
 
 class SpareListSerializer(serializers.Serializer):
     spare = SparedSerializer(many=True, help_text="The most important first.")
+
+
+class DeletionQuery(Body):
+    files = serializers.BooleanField(required=False, help_text="Remove its checkpoints' files too.")
 
 
 class ReleaseReceipt(serializers.Serializer):
@@ -113,15 +131,28 @@ class Runs(RegistryView):
     )
     def get(self, request: Request) -> Response:
         rows = self.visible(Run.objects.select_related("fleet"), "name")
-        if fleet := self.query(RunFilter).get("fleet"):
+        filters = self.query(RunFilter)
+        if fleet := filters.get("fleet"):
             rows = rows.filter(fleet__name=fleet)
+        if "archived" in filters:
+            rows = rows.filter(archived_at__isnull=not filters["archived"])
         return self.page(rows, RunSerializer)
 
 
 class OneRun(RegistryView):
+    write_role = "admin"
+
     @extend_schema(responses=RunDetail)
     def get(self, request: Request, run: str) -> Response:
         return Response(RunDetail(self.run_named(run)).data)
+
+    @extend_schema(parameters=[DeletionQuery], responses={202: RunSerializer, 204: None})
+    def delete(self, request: Request, run: str) -> Response:
+        """Delete its records. With `files`, it stays in the archive until workers remove them."""
+        found = self.run_named(run)
+        if delete_run(found, actor=self.actor, **self.query(DeletionQuery)):
+            return Response(status=204)
+        return Response(RunSerializer(found).data, 202)
 
 
 class Policy(RegistryView):
@@ -143,10 +174,13 @@ class Retention(RegistryView):
         """What to keep and what may go. Asking deletes nothing."""
         found = self.find_run(run)
         plan = planning.plan(found) if found else planning.Plan()
+        deletes = bool(found and policies.policy_of(found).delete_enabled)
         shown = {
             **vars(plan),
             "keep": [{**vars(checkpoint), "reason": reason} for checkpoint, reason in plan.keep],
-            "delete_enabled": bool(found and policies.policy_of(found).delete_enabled),
+            "delete_enabled": deletes,
+            "freeable_bytes": freeable_bytes(plan.delete),
+            "next_run_at": timetable().next_at if deletes else None,
         }
         return Response(RetentionSerializer(shown).data)
 

@@ -1,6 +1,7 @@
 """Putting spares into service."""
 
 import uuid
+from typing import Any
 
 from drf_spectacular.utils import extend_schema
 from rest_framework import serializers
@@ -8,16 +9,21 @@ from rest_framework.request import Request
 from rest_framework.response import Response
 
 from kb.api.incident_view import IncidentView
-from kb.api.lookups import fleet_named
+from kb.api.lookups import fleet_named, node_named
 from registry.reliability import swaps
 from trainkeep_site.core.api.base import ApiView
-from trainkeep_site.core.api.fields import Body, Id, Name
+from trainkeep_site.core.api.fields import Body, Id, Name, Text
 
 
 class NewSwap(Body):
     id = Id(required=False)
     node = Name(required=False, help_text="The node that fails. By default, the only one named.")
     spare = Name(required=False, help_text="By default, the ready spare that has waited longest.")
+
+
+class NewNodeSwap(NewSwap):
+    node: Any = None
+    reason = Text(max_length=2_000)
 
 
 class NewRotation(NewSwap):
@@ -45,6 +51,16 @@ class Swaps(IncidentView):
     def post(self, request: Request, id: uuid.UUID) -> Response:
         """Send a node of the incident to repair, and put a ready spare in service."""
         swap, new = swaps.swap_in_spare(self.incident(id), actor=self.actor, **self.body(NewSwap))
+        return Response(SwapSerializer(swap).data, status=201 if new else 200)
+
+
+class NodeSwaps(ApiView):
+    @extend_schema(request=NewNodeSwap, responses={200: SwapSerializer, 201: SwapSerializer})
+    def post(self, request: Request, node: str) -> Response:
+        """Send this node to repair, and put a ready spare in service."""
+        swap, new = swaps.swap_out_node(
+            node_named(node), actor=self.actor, **self.body(NewNodeSwap)
+        )
         return Response(SwapSerializer(swap).data, status=201 if new else 200)
 
 

@@ -12,12 +12,15 @@ from registry.models.attempt import Attempt
 from registry.models.telemetry import Heartbeat, StepTimes
 from registry.telemetry.batches import receive_batch
 from trainkeep_site.core.api.base import ApiView
-from trainkeep_site.core.api.fields import MAX_STEP, Body, Id, Step, Time
+from trainkeep_site.core.api.fields import MAX_STEP, Body, Id, Number, Step, Time
 from trainkeep_site.core.names import NODE_NAME, check_node_name
 
 MAX_ROWS = 250_000
 MAX_RANK = 999_999
 MAX_SECONDS = 10**7
+MAX_LOSSES = 10_000
+MAX_LOSS = 1e300
+_ROLES = ["sample", "slowest"]
 
 _ROW = {"type": "array", "items": {"type": "number", "minimum": 0}, "minItems": 3, "maxItems": 3}
 _RANK = {
@@ -27,6 +30,10 @@ _RANK = {
     "properties": {
         "rank": {"type": "integer", "minimum": 0, "maximum": MAX_RANK},
         "node": {"type": "string", "pattern": NODE_NAME},
+        "role": {
+            "enum": _ROLES,
+            "description": "Where only some ranks report: why this one is among them.",
+        },
         "steps": {
             "type": "array",
             "items": _ROW,
@@ -58,12 +65,14 @@ class Ranks(serializers.Field):
 
 
 def _problem(entry: Any) -> dict[str, str] | str | None:
-    if not isinstance(entry, dict) or entry.keys() - {"rank", "node", "steps"}:
+    if not isinstance(entry, dict) or entry.keys() - {"rank", "node", "role", "steps"}:
         return "Expected an object with rank, node and steps."
     if not _whole(entry.get("rank"), MAX_RANK):
         return {"rank": f"Expected a whole number from 0 to {MAX_RANK:,}."}
     if not isinstance(entry.get("node"), str | None):
         return {"node": "Expected a host name."}
+    if entry.get("role") not in (None, *_ROLES):
+        return {"role": f"Expected one of: {', '.join(_ROLES)}."}
     steps = entry.get("steps")
     if not isinstance(steps, list) or not all(map(_is_row, steps[: MAX_ROWS + 1])):
         return {"steps": "Expected rows of step, compute seconds and wait seconds, none negative."}
@@ -85,6 +94,28 @@ def _whole(value: Any, most: int) -> bool:
     return type(value) is int and 0 <= value <= most
 
 
+@extend_schema_field(
+    {"type": "array", "items": {**_ROW, "items": {"type": "number", "nullable": True}}}
+)
+class Losses(serializers.Field):
+    def to_internal_value(self, data: Any) -> list[list[Any]]:
+        if not isinstance(data, list) or len(data) > MAX_LOSSES:
+            raise serializers.ValidationError(f"Expected a list of at most {MAX_LOSSES:,} rows.")
+        for index, row in enumerate(data):
+            is_row = type(row) is list and len(row) == 3 and _whole(row[0], MAX_STEP)
+            if not (is_row and all(map(_is_finite_or_null, row[1:]))):
+                problem = "Expected a step, a loss and a gradient norm; null for one not finite."
+                raise serializers.ValidationError({str(index): problem})
+        return data
+
+    def to_representation(self, value: Any) -> Any:
+        return value
+
+
+def _is_finite_or_null(value: Any) -> bool:
+    return value is None or (type(value) in (float, int) and abs(value) <= MAX_LOSS)
+
+
 class NewTelemetry(Body):
     id = Id(required=False)
     attempt = Id()
@@ -92,6 +123,13 @@ class NewTelemetry(Body):
     phase = serializers.ChoiceField(Heartbeat.Phase.values, required=False)
     step = Step(required=False, allow_null=True)
     ranks = Ranks(required=False)
+    losses = Losses(required=False, help_text="Rows of step, mean loss and gradient norm.")
+    interval_seconds = Number(
+        required=False,
+        min_value=0,
+        max_value=MAX_SECONDS,
+        help_text="Without step times: how far apart the signs of progress have been.",
+    )
 
 
 class TelemetryReceipt(serializers.Serializer):
@@ -141,7 +179,7 @@ class Telemetry(ApiView):
 
     @extend_schema(request=NewTelemetry, responses={200: TelemetryReceipt, 201: TelemetryReceipt})
     def post(self, request: Request, run: str) -> Response:
-        """A heartbeat, with any ranks' step times since their last."""
+        """A heartbeat, with the losses and any ranks' step times since their last."""
         self.require_run(run)
         body = self.body(NewTelemetry)
         attempt = Attempt.objects.filter(id=body.pop("attempt"), run__name=run).first()

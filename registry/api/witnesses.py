@@ -41,13 +41,20 @@ class WitnessTensors(Body):
     optimizer = Digests(required=False)
 
 
-class WitnessStart(Body):
+class WitnessMoment(Body):
     step = Step()
     rng = Digests()
     tensors = WitnessTensors()
 
 
-class WitnessStep(WitnessStart):
+class WitnessStart(WitnessMoment):
+    resume = Document(
+        required=False, max_bytes=4 << 20, help_text="What only the check of a resume compares."
+    )
+
+
+class WitnessStep(WitnessMoment):
+    samples = Document(required=False, max_bytes=1000, help_text="A digest of their indices.")
     loss = Measurement(allow_null=True)
     lr = serializers.ListField(child=Measurement(), max_length=100_000)
     scheduler = serializers.ListField(child=serializers.IntegerField(), max_length=1000)

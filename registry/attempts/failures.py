@@ -4,16 +4,22 @@ import uuid
 from datetime import datetime, timedelta
 from typing import Any
 
-from django.db.models import Q
+from django.db import transaction
+from django.db.models import Exists, OuterRef, Q, QuerySet
 
+from kb.fleet.budgets import RECOVERED_BY
 from kb.incidents import dismiss_incident, report_fault, stamp_progress
 from kb.incidents.merging import fold_into
 from kb.incidents.nearby import NearbyAttempt
 from kb.incidents.reports import JOINED_SOURCES
-from kb.incidents.storing import apply_changes
+from kb.incidents.storing import apply_changes, as_json, lock
 from kb.incidents.timeline import is_untouched
 from kb.models.incident import Incident, TimelineEntry
+from registry.attempts import reuse
 from registry.models.attempt import Attempt
+from registry.models.checkpoint import Checkpoint
+from registry.models.taint import TaintScope
+from trainkeep_site.core import authority
 from trainkeep_site.core.names import SYSTEM_ACTOR
 
 Source = Incident.Source
@@ -38,7 +44,10 @@ def find_attempts(
         found = running.filter(nodes__name__in=nodes[:1_000]).exclude(left).distinct()
     return [
         NearbyAttempt(
-            attempt.id, attempt.run_id, frozenset(attempt.nodes.values_list("name", flat=True))
+            attempt.id,
+            attempt.run_id,
+            attempt.started_at,
+            frozenset(attempt.nodes.values_list("name", flat=True)),
         )
         for attempt in found
     ]
@@ -52,11 +61,31 @@ def follow_attempt(attempt: Attempt, *, created: bool) -> None:
     stops = attempt.run.incidents.filter(
         status=Incident.Status.OPEN, occurred_at__lte=attempt.started_at
     )
-    if attempt.training_at is None:
+    if attempt.training_at is None and attempt.reason != Attempt.Reason.COMPLETED:
         # In a crash loop every earlier stop is still open, and already has its restart.
         stops = stops.filter(restarted_at=None)
     for incident in stops.exclude(source__in=_NOT_STOPS):
         _stamp_restart(incident)
+    _follow_rollback(attempt)
+    if created:
+        reuse.follow_attempt(attempt)
+
+
+def _follow_rollback(attempt: Attempt) -> None:
+    """An incident that names no run is over once a job that was rolled back for it trains again."""
+    if authority.current().runs is not None:
+        return
+    rolled_back_for = TaintScope.objects.filter(
+        incident__run=None,
+        incident__status=Incident.Status.OPEN,
+        incident__localized_at__lte=attempt.started_at,
+        exposures__attempt__run=attempt.run_id,
+        exposures__attempt__reason=Attempt.Reason.CANCELLED,
+    ).exclude(incident__remedy="")
+    times = {"restarted_at": attempt.started_at, "recovered_at": attempt.training_at}
+    known: dict[str, Any] = {field: at for field, at in times.items() if at}
+    for incident in Incident.objects.filter(id__in=rolled_back_for.values("incident")):
+        stamp_progress(incident, actor=SYSTEM_ACTOR, **known)
 
 
 def follow_new_incident(incident: Incident) -> None:
@@ -69,7 +98,8 @@ def follow_new_incident(incident: Incident) -> None:
         _replace_placeholder(incident)
 
 
-def _file_failure(attempt: Attempt) -> None:
+def stops_of(attempt: Attempt) -> list[Incident]:
+    """The incidents that say why an attempt ended."""
     ended_at = attempt.ended_at or attempt.started_at
     during = Q(attempt_id=None, occurred_at__range=(attempt.started_at, ended_at + _SLACK))
     known = attempt.run.incidents.filter(
@@ -77,8 +107,36 @@ def _file_failure(attempt: Attempt) -> None:
         Q(recovered_at=None) | Q(recovered_at__gte=ended_at),
         status__in=Incident.STANDING,
     ).exclude(source__in=_NOT_STOPS)
-    if any(not incident.leaves_job_running for incident in known):
+    return [incident for incident in known if not incident.leaves_job_running]
+
+
+def file_stop(attempt: Attempt, *, key: str, **fields: Any) -> Incident:
+    """File the scheduler's account of a failed attempt. It joins the job's own, if there is one."""
+    times = _failure_of(attempt, attempt.ended_at or attempt.started_at)
+    incident, _ = report_fault(
+        key=key,
+        source=Source.SCHEDULER,
+        actor=SYSTEM_ACTOR,
+        run=attempt.run,
+        attempt_id=attempt.id,
+        **times | fields,
+    )
+    _stamp_restart(incident)
+    return incident
+
+
+def close_recovered() -> None:
+    """Close the incidents of runs that have saved again, though they reported no first step."""
+    restarted = Incident.objects.filter(status=Incident.Status.OPEN, restarted_at__isnull=False)
+    saved = Checkpoint.objects.filter(run=OuterRef("run"), saved_at__gte=OuterRef("restarted_at"))
+    for incident in restarted.exclude(source__in=_NOT_STOPS).filter(Exists(saved)):
+        _stamp_restart(incident)
+
+
+def _file_failure(attempt: Attempt) -> None:
+    if stops_of(attempt):
         return
+    ended_at = attempt.ended_at or attempt.started_at
     report_fault(
         key=f"attempt:{attempt.id}",
         source=Source.ATTEMPT,
@@ -90,10 +148,15 @@ def _file_failure(attempt: Attempt) -> None:
 
 
 def _failure_of(attempt: Attempt, ended_at: datetime) -> dict[str, Any]:
-    lost = attempt.reason == Attempt.Reason.LOST
+    is_silent = attempt.reported_ended_at is None
+    how = "failed"
+    if attempt.reason == Attempt.Reason.LOST:
+        how = (
+            "stopped without reporting an exit" if is_silent else "was stopped, for no known reason"
+        )
     return {
-        "title": f"{attempt.run.name} {'stopped without reporting an exit' if lost else 'failed'}",
-        "occurred_at": min(attempt.last_seen_at or ended_at, ended_at) if lost else ended_at,
+        "title": f"{attempt.run.name} {how}",
+        "occurred_at": min(attempt.last_seen_at or ended_at, ended_at) if is_silent else ended_at,
         "detected_at": ended_at,
     }
 
@@ -132,10 +195,34 @@ def _stamp_restart(incident: Incident) -> None:
     if (restart := later.first()) is None:
         return
     times: dict[str, Any] = {"restarted_at": restart.started_at}
-    trained = later.exclude(training_at=None).first()
-    if trained and trained.training_at:
+    if trained := later.exclude(training_at=None).first():
         times["recovered_at"] = trained.training_at
+    elif proven_at := _first_proof_of_training(later, restart):
+        _stamp_untimed_recovery(incident, restart.started_at, proven_at)
+        return
     stamp_progress(incident, actor=SYSTEM_ACTOR, **times)
+
+
+@transaction.atomic
+def _stamp_untimed_recovery(incident: Incident, restarted_at: datetime, by: datetime) -> None:
+    """The job may have trained for hours by then, so its recover phase gets no length."""
+    incident = lock(incident)
+    if incident.status == Incident.Status.OPEN:
+        incident.details[RECOVERED_BY] = as_json(by)
+        incident.save(update_fields=["details"])
+        stamp_progress(incident, actor=SYSTEM_ACTOR, restarted_at=restarted_at, recovered_at=by)
+
+
+def _first_proof_of_training(attempts: QuerySet[Attempt], first: Attempt) -> datetime | None:
+    """Where none of them reported its first step, a save or a completion shows that one trained."""
+    saves = Checkpoint.objects.filter(
+        run=first.run_id, saved_at__gte=first.started_at, attempt__in=attempts.values("id")
+    )
+    completed = attempts.filter(reason=Attempt.Reason.COMPLETED)
+    return (
+        saves.order_by("saved_at").values_list("saved_at", flat=True).first()
+        or completed.values_list("ended_at", flat=True).first()
+    )
 
 
 def _replace_placeholder(incident: Incident) -> None:

@@ -8,6 +8,7 @@ from typing import Any, TypedDict, Unpack
 
 from django.core.exceptions import PermissionDenied, ValidationError
 from django.db import transaction
+from django.db.models import Q
 from django.utils import timezone
 
 from kb.fleet import inventory
@@ -15,6 +16,8 @@ from registry.history import lineage, updates
 from registry.models.attempt import Attempt, AttemptNode
 from registry.models.checkpoint import Checkpoint
 from registry.rules.facts import CLOCK_TOLERANCE
+from registry.slurm import corrections, matching
+from registry.slurm.jobs import cluster_in, ids_in
 from trainkeep_site.core import authority
 from trainkeep_site.core.idempotency import create_once, request_digest
 from trainkeep_site.core.locks import lock_history
@@ -31,14 +34,16 @@ class AttemptChanges(TypedDict, total=False):
     training_at: datetime | None
     ended_at: datetime | None
     reason: str
+    # Added to what is already there.
+    environment: dict[str, Any]
 
 
 class NewAttempt(AttemptChanges, total=False):
     fleet: str | None
     queued_at: datetime | None
+    allocated_at: datetime | None
     started_at: datetime | None
     clock_offset_seconds: float | None
-    environment: dict[str, Any]
 
 
 def start_attempt(
@@ -46,7 +51,7 @@ def start_attempt(
 ) -> tuple[Attempt, bool]:
     """Record a start. Returns the attempt and whether it is new."""
     digest = request_digest({"run": run_name, **report})
-    names = inventory.node_names(report.get("nodes", []))
+    names = inventory.current_names(inventory.node_names(report.get("nodes", [])))
     stated_start, queued_at = report.get("started_at"), report.get("queued_at")
 
     def create() -> Attempt:
@@ -66,15 +71,19 @@ def start_attempt(
             reported_started_at=stated_start,
             received_at=now,
             clock_offset_seconds=report.get("clock_offset_seconds"),
-            environment=report.get("environment", {}),
+            **ids_in(report.get("environment", {})),
             node_count=len(names),
             limited_token=authority.current().runs is not None,
         )
         _apply(attempt, report)
+        if allocated_at := report.get("allocated_at"):
+            _set_allocated_at(attempt, min(allocated_at, started_at), names)
         attempt.save(force_insert=True)
         _set_nodes(attempt, names)
         with authority.reporting_new_fact(not _interrupts_another(attempt)):
             updates.attempt_recorded(attempt, created=True)
+            if matching.take_over_import(attempt):
+                attempt.refresh_from_db()
         return attempt
 
     return create_once(Attempt, id, digest, create)
@@ -94,7 +103,7 @@ def update_attempt(attempt_id: uuid.UUID, **changes: Unpack[AttemptChanges]) -> 
     _apply(attempt, changes)
     is_new_fact = _only_adds_to(before, attempt)
     if "nodes" in changes:
-        names = inventory.node_names(changes["nodes"])
+        names = inventory.current_names(inventory.node_names(changes["nodes"]))
         known = set(attempt.nodes.values_list("name", flat=True))
         is_new_fact &= known == set(names)
         _require_oncall_to_drop(attempt, known - set(names))
@@ -103,8 +112,12 @@ def update_attempt(attempt_id: uuid.UUID, **changes: Unpack[AttemptChanges]) -> 
         _set_nodes(attempt, names)
     # Heartbeats write `last_seen_at` without the lock.
     changed = ["parent", "weights_only", "node_count", "gpus", "world_size"]
-    attempt.save(update_fields=[*changed, "training_at", "ended_at", "reason"])
+    changed += ["environment", "ended_at", "reason", "reported_ended_at", "reported_reason"]
+    attempt.save(update_fields=[*changed, "training_at"])
     with authority.reporting_new_fact(is_new_fact):
+        if attempt.allocation:
+            corrections.correct(attempt.allocation, skip=attempt)
+            attempt.refresh_from_db()
         updates.attempt_recorded(attempt, created=False)
     return attempt
 
@@ -125,13 +138,13 @@ def _only_adds_to(before: Attempt, after: Attempt) -> bool:
         return before.parent_id is None
     if after.ended_at in (None, before.ended_at):
         return True
-    had_no_end = before.reason in ("", Attempt.Reason.LOST)
+    had_no_end = before.reported_reason in ("", Attempt.Reason.LOST)
     return had_no_end and not _was_at_work_after(before, after.ended_at)
 
 
 def _was_at_work_after(attempt: Attempt, moment: datetime) -> bool:
     moment += CLOCK_TOLERANCE
-    reported_end = None if attempt.reason == Attempt.Reason.LOST else attempt.ended_at
+    reported_end = attempt.ended_at if attempt.has_known_end else None
     saved_later = attempt.checkpoints.filter(attempt_inferred=False, saved_at__gt=moment)
     signs = filter(None, (reported_end, attempt.last_seen_at))
     return any(at > moment for at in signs) or saved_later.exists()
@@ -153,6 +166,7 @@ def _apply(attempt: Attempt, changes: AttemptChanges) -> None:
     attempt.world_size = changes.get("world_size", attempt.world_size)
     training_at = changes.get("training_at", attempt.training_at)
     attempt.training_at = training_at and min(training_at, timezone.now())
+    attempt.environment = {**attempt.environment, **changes.get("environment", {})}
     _set_parent(attempt, changes)
     if changes.get("ended_at") or changes.get("reason"):
         _end(attempt, changes.get("ended_at"), changes.get("reason"))
@@ -168,9 +182,28 @@ def _end(attempt: Attempt, ended_at: datetime | None, reason: str | None) -> Non
         )
     if not reason and attempt.reason in ("", Attempt.Reason.LOST):
         raise ValidationError({"reason": "Say why the attempt ended."})
+    # One process of a job may not know what another has already reported.
+    if reason == Attempt.Reason.LOST and attempt.reported_reason:
+        return
     now = timezone.now()
     attempt.ended_at = max(min(ended_at or attempt.ended_at or now, now), attempt.started_at)
     attempt.reason = reason or attempt.reason
+    attempt.reported_ended_at, attempt.reported_reason = attempt.ended_at, attempt.reason
+
+
+def _set_allocated_at(attempt: Attempt, allocated_at: datetime, nodes: list[str]) -> None:
+    """An attempt that follows another in its job did not wait in the queue again."""
+    attempt.allocated_at = allocated_at
+    attempt.queued_at = attempt.queued_at and min(attempt.queued_at, allocated_at)
+    if attempt.job_id:
+        same_job = Attempt.objects.filter(
+            Q(run=attempt.run) | Q(nodes__name__in=nodes[:100]),
+            job_id=attempt.job_id,
+            started_at__range=(allocated_at, attempt.started_at),
+        )
+        earlier = same_job.exclude(received_at=None).order_by("-started_at").first()
+        if earlier and cluster_in(earlier.environment) == cluster_in(attempt.environment):
+            attempt.queued_at, attempt.allocated_at = None, attempt.took_over_at(earlier)
 
 
 def _set_parent(attempt: Attempt, changes: AttemptChanges) -> None:
@@ -197,6 +230,6 @@ def _set_parent(attempt: Attempt, changes: AttemptChanges) -> None:
 
 
 def _set_nodes(attempt: Attempt, names: list[str]) -> None:
-    nodes = inventory.ensure_nodes(names, attempt.run.fleet)
-    links = [AttemptNode(attempt_id=attempt.id, node_id=node.pk) for node in nodes]
+    ids, _ = inventory.ensure_node_ids(names, attempt.run.fleet)
+    links = [AttemptNode(attempt_id=attempt.id, node_id=ids[name]) for name in names]
     AttemptNode.objects.bulk_create(links, batch_size=5_000)

@@ -54,7 +54,7 @@ def check_start(
     array_run: str | None = None,
 ) -> list[Refusal]:
     """Return why the job should not start. Each reason is recorded and sends a notification."""
-    names = inventory.node_names(nodes or [])
+    names = inventory.current_names(inventory.node_names(nodes or []))
     run = Run.objects.filter(name=run_name).first()
     if directory:
         directory = locations.check_uri(directory, node_local=True)
@@ -81,7 +81,7 @@ def note_refused_save(run_name: str, reason: str, *, actor: str) -> None:
 
 def note_sign_of_life(attempt: Attempt, at: datetime, *, actor: str) -> None:
     """Detect two jobs on one run: an attempt marked lost at another's start may still run."""
-    if attempt.reason != Attempt.Reason.LOST or not attempt.ended_at or at <= attempt.ended_at:
+    if attempt.has_known_end or not attempt.ended_at or at <= attempt.ended_at:
         return
     later = attempt.run.attempts.filter(implicit=False, started_at__gt=attempt.started_at)
     other = later.order_by("started_at").first()
@@ -109,16 +109,21 @@ def standing_alarms(run: Run) -> list[RunEvent]:
     return list(standing.values())[:3]
 
 
-def _on_quarantined_nodes(run: Run | None, run_name: str, names: list[str]) -> Refusal | None:
+def quarantined_for(run: Run | None, run_name: str) -> set[str]:
+    """The nodes on which this run's starts are refused."""
     if run and policy_of(run).allow_quarantined_nodes:
-        return None
+        return set()
     unfit = set(Node.objects.filter(state=Node.State.QUARANTINED).values_list("name", flat=True))
     # A node stays under suspicion while it is in repair, or while only this run accuses it.
     accused = node_state.holding_links() | node_state.accusing_links().filter(
         incident__run__name=run_name
     )
     unfit.update(accused.filter(incident__cause="sdc").values_list("node__name", flat=True))
-    if not (nodes := sorted(unfit.intersection(names))):
+    return unfit
+
+
+def _on_quarantined_nodes(run: Run | None, run_name: str, names: list[str]) -> Refusal | None:
+    if not (nodes := sorted(quarantined_for(run, run_name).intersection(names))):
         return None
     return Refusal(
         "quarantined_node",

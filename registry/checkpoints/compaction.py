@@ -11,7 +11,15 @@ from typing import Any
 from django.db import transaction
 from django.db.models import QuerySet
 
-from registry.models.checkpoint import GONE, Checkpoint, Copy, HostReport, Manifest, Status
+from registry.models.checkpoint import (
+    GONE,
+    Checkpoint,
+    Copy,
+    HostReport,
+    LinkTarget,
+    Manifest,
+    Status,
+)
 from registry.models.verification import ScanPart
 from trainkeep_site.core import jobs
 from trainkeep_site.core.locks import lock_history
@@ -51,6 +59,7 @@ def compact(checkpoint_id: uuid.UUID) -> None:
         )
     HostReport.objects.filter(copy__in=copies).delete()
     ScanPart.objects.filter(copy__in=copies).delete()
+    LinkTarget.objects.filter(copy__in=copies).delete()
     manifest = Manifest.objects.filter(checkpoint=checkpoint)
     if len(json.dumps(manifest.values_list("files", flat=True).first())) > _FILE_LIST_BYTES:
         manifest.update(files=[])

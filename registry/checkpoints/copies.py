@@ -119,9 +119,16 @@ def add_copy(
     tier: str,
     hosts: dict[str, str] | None = None,
     id: uuid.UUID | None = None,
+    primary: bool = False,
 ) -> tuple[Copy, bool]:
-    """Record another location of the checkpoint. Returns the copy and whether it is new."""
+    """Record another location of the checkpoint. Returns the copy and whether it is new.
+
+    A `primary` one gives the checkpoint its `uri` and `tier`, in place of a node-local copy.
+    """
     hosts = hosts or {}
+    if primary and (hosts or not checkpoint.copies.filter(~Q(hosts={}), id=checkpoint.id).exists()):
+        message = "Only a shared copy of a checkpoint that was registered on nodes can be primary."
+        raise ValidationError({"primary": message})
     files = checkpoint.manifest.files
     if hosts:
         locations.check_hosts(hosts, files, "hosts")
@@ -148,6 +155,8 @@ def add_copy(
                 hosts=hosts,
             )
             store_new(copy)
+            if primary:
+                Checkpoint.objects.filter(id=checkpoint.id).update(uri=uri, tier=tier)
             retire_overwritten(copy, files, at_same_place(copy))
             settle(lock_checkpoint(checkpoint))
             return copy
@@ -176,6 +185,8 @@ def report_host(copy: Copy, host: str, found: list[dict[str, Any]]) -> None:
     """Judge what one host found on its own disk against the registered digests."""
     if not copy.hosts:
         raise Conflict("This copy is on shared storage, where a worker checks it.")
+    if copy.status == Status.DELETED:  # Its list of hosts may have been cut short.
+        return
     if host not in copy.hosts.values():
         raise ValidationError({"host": f"No shard of this copy lies on {host!r}."})
     lock_history(shared=True)

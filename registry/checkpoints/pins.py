@@ -3,8 +3,9 @@
 from django.db import transaction
 
 from registry import follow_ups
-from registry.models.checkpoint import Checkpoint, DrillState, Hold
+from registry.models.checkpoint import Checkpoint, DrillState, Hold, Status
 from registry.models.policy import RunEvent
+from trainkeep_site.core.errors import Conflict
 from trainkeep_site.core.locks import lock_history
 
 
@@ -17,10 +18,20 @@ def record(checkpoint: Checkpoint, kind: str, text: str, *, actor: str) -> None:
 @transaction.atomic
 def set_pinned(checkpoint: Checkpoint, pinned: bool, *, actor: str) -> None:
     lock_history(shared=True)
+    if pinned:
+        if Checkpoint.objects.filter(id=checkpoint.id, status=Status.DELETED).exists():
+            raise Conflict(f"Step {checkpoint.step} is deleted, so there is nothing to pin.")
+        end_grace(checkpoint)
     if Checkpoint.objects.filter(id=checkpoint.id, pinned=not pinned).update(pinned=pinned):
         verb = "Pinned" if pinned else "Unpinned"
         record(checkpoint, verb.lower(), f"{verb} {checkpoint}.", actor=actor)
     checkpoint.pinned = pinned
+
+
+def end_grace(checkpoint: Checkpoint) -> None:
+    """Call off a deletion that retention has announced, since the plan now keeps it."""
+    announced = checkpoint.copies.filter(delete_after__isnull=False)
+    announced.exclude(status=Status.DELETED).update(delete_after=None)
 
 
 @transaction.atomic

@@ -11,7 +11,7 @@ from django.utils import timezone
 from kb.fleet import inventory
 from kb.models.run import Run
 from registry.attempts import starts
-from registry.checkpoints import copies, locations
+from registry.checkpoints import copies, locations, metrics
 from registry.checkpoints.contents import algorithm_of, contents_of
 from registry.checkpoints.file_lists import parse_files
 from registry.checkpoints.ownership import require_own_place
@@ -35,6 +35,7 @@ class NewCheckpoint(TypedDict):
     tier: NotRequired[str]
     base: NotRequired[uuid.UUID | None]
     metadata: NotRequired[dict[str, Any]]
+    metrics: NotRequired[dict[str, Any] | None]
 
 
 class _NeedsExclusiveLock(Exception):
@@ -51,9 +52,9 @@ def register_checkpoint(
     registration = _Registration(id, report)
     try:
         try:
-            return registration.store(exclusive=False)
+            checkpoint, created = registration.store(exclusive=False)
         except _NeedsExclusiveLock:
-            return registration.store(exclusive=True)
+            checkpoint, created = registration.store(exclusive=True)
     except (IntegrityError, ValidationError):
         # Sent before. Finding that out by failing keeps a query off the common path.
         if existing := replayed(Checkpoint, registration.id, registration.digest):
@@ -61,11 +62,15 @@ def register_checkpoint(
         if Copy.objects.filter(id=registration.id).exists():
             raise reused(registration.id) from None
         raise
+    if not created and registration.metrics:
+        metrics.record_metrics(checkpoint, registration.metrics)
+    return checkpoint, created
 
 
 class _Registration:
     def __init__(self, chosen_id: uuid.UUID | None, report: NewCheckpoint) -> None:
         self._files, self._hosts = parse_files(report.get("files") or [])
+        self.metrics = metrics.checked(report.get("metrics") or {})
         if self._hosts:
             locations.check_hosts(self._hosts, self._files, "files")
         try:
@@ -96,6 +101,7 @@ class _Registration:
                 return other.checkpoint, False
         checkpoint.save(force_insert=True)
         manifest.save(force_insert=True)
+        metrics.store(checkpoint, self.metrics)
         copies.store_new(copy)
         with authority.reporting_new_fact():
             updates.checkpoint_recorded(checkpoint, consequences)

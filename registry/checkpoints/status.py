@@ -5,6 +5,7 @@ from typing import Any
 from django.utils import timezone
 
 from registry import follow_ups, notifications
+from registry.checkpoints import metrics
 from registry.checkpoints.compaction import compact_soon
 from registry.models.checkpoint import Checkpoint, Copy, Status
 from registry.models.drill import Witness
@@ -43,7 +44,14 @@ def set_copy_status(
         copy.findings, copy.checked_at = findings, timezone.now()
         changed += ["findings", "checked_at"]
     copy.save(update_fields=changed)
+    status_before = checkpoint.status
     settle(checkpoint)
+    if status != previous and not copy.hosts and checkpoint.status == Status.VERIFIED:
+        # Aliases and evaluations need a copy on shared storage, which may come after the first.
+        if status_before == Status.VERIFIED:
+            follow_ups.refresh_resume_soon(checkpoint.run_id)
+        if status == Status.VERIFIED:
+            notifications.tell_of_verified(copy)
     if status != previous and status in (Status.CORRUPT, Status.MISSING):
         notifications.tell_of_bad_copy(copy)
 
@@ -77,6 +85,8 @@ def _follow_status(checkpoint: Checkpoint, previous: str) -> None:
         follow_ups.refresh_resume_soon(checkpoint.run_id)
         # Too frequent to refresh the metrics for each: the schedule sees it within a minute.
         note_change(checkpoint.run.fleet_id, checkpoint.run_id, outages=False)
+    if Status.DELETED in (previous, checkpoint.status):
+        metrics.follow_safety([checkpoint.id])
     if checkpoint.status == Status.DELETED:
         # A witness can be hundreds of kilobytes, and is no use without its checkpoint.
         Witness.objects.filter(checkpoint=checkpoint).delete()

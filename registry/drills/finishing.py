@@ -6,6 +6,7 @@ from django.core.exceptions import ValidationError
 from django.db import transaction
 from django.utils import timezone
 
+from kb.models.incident import Incident
 from registry.checkpoints import pins
 from registry.drills import bisecting, reporting, routing, schedules
 from registry.drills.starting import hold_key
@@ -90,8 +91,10 @@ def _settle_checkpoint(drill: Drill) -> None:
 
 def _lift(checkpoint: Checkpoint, kinds: Sequence[str], why: str, actor: str) -> bool:
     failures = Drill.objects.filter(checkpoint=checkpoint, standing=True, kind__in=kinds)
-    reporting.note_lifted(failures, why, actor)
-    return bool(failures.update(standing=False))
+    filed = list(Incident.objects.filter(drills__in=failures).distinct())
+    lifted = failures.update(standing=False, cleared=why)
+    reporting.note_lifted(filed, why, actor)
+    return bool(lifted)
 
 
 def _only_one_copy_is_bad(drill: Drill) -> bool:

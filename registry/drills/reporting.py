@@ -1,6 +1,6 @@
 """What a drill tells the knowledge base: incidents, and checks on a node's record."""
 
-from django.db.models import QuerySet
+from django.utils import timezone
 
 from kb import incidents
 from kb.fleet.inventory import ensure_nodes, known_fleet, node_names
@@ -30,7 +30,8 @@ def report_failure(drill: Drill) -> Incident:
     # An sdc incident announces itself, as any new incident does.
     if incident.source == Incident.Source.DRILL and not drill.run.demo:
         title, page = f"{drill} of {drill.run} failed", f"/drills/{drill.id}/"
-        notify("drill_failed", str(drill.id), title=title, text=drill.summary, path=page)
+        data = {"run": drill.run.name, "drill": str(drill.id)}
+        notify("drill_failed", str(drill.id), title=title, text=drill.summary, path=page, data=data)
     return incident
 
 
@@ -52,9 +53,12 @@ def record_node_checks(drill: Drill) -> None:
         )
 
 
-def note_lifted(failures: QuerySet[Drill], why: str, actor: str) -> None:
-    for incident in Incident.objects.filter(drills__in=failures).distinct():
+def note_lifted(filed: list[Incident], why: str, actor: str) -> None:
+    """An incident that a drill filed ends with its last standing failure."""
+    for incident in filed:
         incidents.add_note(incident, why, actor=actor)
+        if not Drill.objects.filter(incident=incident, standing=True).exists():
+            incidents.stamp_recovery(incident, timezone.now(), actor=actor)
 
 
 def _checkpoint_incident(drill: Drill) -> Incident:

@@ -20,6 +20,7 @@ from trainkeep.drill.mode import MINIMUM_STEPS
 from trainkeep_site.core import installation
 from trainkeep_site.core.locks import lock_history
 from trainkeep_site.core.models.job import Worker
+from trainkeep_site.core.names import SYSTEM_ACTOR
 
 LIMITS = {"every_days": (0, 3650), "double_run_every_days": (0, 3650), "sample": (1, 20)}
 # Many runs end within a month, and a lost optimizer is best found before the first fault.
@@ -42,8 +43,13 @@ def schedule_of(run: Run) -> DrillSchedule:
 
 @transaction.atomic
 def update_schedule(run: Run, *, actor: str, **given: Unpack[ScheduleSettings]) -> DrillSchedule:
-    """Change some settings, on the record."""
+    """Change some settings, on the record.
+
+    Turning drills off turns double-runs off too, unless they are given an interval with it.
+    """
     settings: dict[str, Any] = dict(given)
+    if settings.get("every_days") == 0:
+        settings.setdefault("double_run_every_days", 0)
     for name, (low, high) in LIMITS.items():
         if not low <= settings.get(name, low) <= high:
             raise ValidationError({name: f"Must lie between {low} and {high}."})
@@ -57,10 +63,11 @@ def update_schedule(run: Run, *, actor: str, **given: Unpack[ScheduleSettings]) 
         setattr(schedule, name, value)
     if "every_days" in changes:
         due = schedule.next_drill_at = _moved(schedule.next_drill_at, old, changes, "every_days")
-        schedule.overdue_at = due and due + GRACE
+        schedule.overdue_at = due and _overdue_at(schedule, due)
     if "double_run_every_days" in changes:
         due = _moved(schedule.next_double_run_at, old, changes, "double_run_every_days")
         schedule.next_double_run_at = due
+    _follow_skips(schedule, has_new_recipe=bool(changes.get("recipe")))
     schedule.save()
     if changes:
         text = "; ".join(f"{name}: {old[name] or 'none'} → {new}" for name, new in changes.items())
@@ -72,6 +79,19 @@ def overdue_schedules() -> QuerySet[DrillSchedule]:
     """Runs with a checkpoint to drill, whose last drill with a verdict is too long ago."""
     late = DrillSchedule.objects.filter(overdue_at__lt=timezone.now())
     return _drillable(late).select_related("run").order_by("overdue_at")
+
+
+def is_overdue(schedule: DrillSchedule) -> bool:
+    if schedule.overdue_at is None or schedule.overdue_at >= timezone.now():
+        return False
+    return overdue_schedules().filter(run=schedule.run_id).exists()
+
+
+def lacking_their_recipe() -> QuerySet[DrillSchedule]:
+    """Runs whose schedule names a recipe that no worker had when it was due."""
+    skipped = DrillSchedule.objects.exclude(resume_skipped_at=None, double_run_skipped_at=None)
+    named = skipped.exclude(recipe="").filter(run__archived_at=None)
+    return named.select_related("run").order_by("run_id")
 
 
 def note_drilled(run: Run) -> None:
@@ -120,12 +140,42 @@ def _start(schedule: DrillSchedule, now: datetime) -> None:
         _queue_sample(schedule, Kind.LOAD, "")
         if recipe:
             _queue_sample(schedule, Kind.RESUME, recipe)
+        schedule.resume_skipped_at = None if recipe else _note_skip(schedule, Kind.RESUME)
         schedule.next_drill_at = now + timedelta(days=schedule.every_days)
     if schedule.next_double_run_at and schedule.next_double_run_at <= now:
         if recipe:
             _queue_sample(schedule, Kind.DOUBLE_RUN, recipe)
+        schedule.double_run_skipped_at = None if recipe else _note_skip(schedule, Kind.DOUBLE_RUN)
         schedule.next_double_run_at = now + timedelta(days=schedule.double_run_every_days)
     schedule.save()
+
+
+def _note_skip(schedule: DrillSchedule, kind: Drill.Kind) -> datetime:
+    lacking = f"the recipe {schedule.recipe}" if schedule.recipe else "a recipe for this run"
+    text = f"Skipped the {kind.label.lower()} that was due: no worker has {lacking}."
+    return RunEvent.objects.create(
+        run=schedule.run, actor=SYSTEM_ACTOR, kind="drill_skipped", text=text
+    ).at
+
+
+def _follow_skips(schedule: DrillSchedule, *, has_new_recipe: bool) -> None:
+    """What was skipped for want of a recipe is made up once there is one."""
+    if not schedule.every_days:
+        schedule.resume_skipped_at = None
+    elif schedule.resume_skipped_at and has_new_recipe:
+        schedule.next_drill_at = timezone.now()
+    if not schedule.double_run_every_days:
+        schedule.double_run_skipped_at = None
+    elif schedule.double_run_skipped_at and has_new_recipe:
+        schedule.next_double_run_at = timezone.now()
+
+
+def _overdue_at(schedule: DrillSchedule, due: datetime) -> datetime:
+    """Under a new interval. Only a drill with a verdict can put it off."""
+    known = schedule.overdue_at
+    if known is None and schedule.last_drilled_at:
+        known = schedule.last_drilled_at + timedelta(days=schedule.every_days) + GRACE
+    return min(due + GRACE, known or due + GRACE)
 
 
 def _queue_sample(schedule: DrillSchedule, kind: str, recipe: str) -> None:
@@ -172,4 +222,4 @@ def _moved(
 
 def _drillable(schedules: QuerySet[DrillSchedule]) -> QuerySet[DrillSchedule]:
     sound = Checkpoint.objects.filter(run=OuterRef("run"), status=Status.VERIFIED)
-    return schedules.filter(Exists(sound))
+    return schedules.filter(Exists(sound), run__archived_at=None)

@@ -5,10 +5,9 @@ from typing import Any
 
 from kb import incidents
 from kb.fleet.inventory import ensure_fleet, ensure_nodes, known_fleet
-from kb.fleet.nodes import record_check
+from kb.fleet.nodes import follow_pass, record_check
 from kb.models.fleet import NodeCheck
 from kb.models.incident import Incident
-from registry import taint
 from registry.models.drill import DeviceResult, SelfCheck
 from trainkeep.drill.peers import judge_device
 from trainkeep_site.core import authority
@@ -88,7 +87,7 @@ def _judge(check: SelfCheck) -> None:
     if entry.passed:
         # It may be an earlier check that had nothing to be compared with until now.
         with authority.reporting_new_fact():
-            taint.follow_passed_check(entry)
+            follow_pass(entry)
 
 
 def _report_failure(check: SelfCheck, report: Report, cause: str) -> None:

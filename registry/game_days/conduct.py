@@ -9,8 +9,9 @@ from django.db import transaction
 from django.utils import timezone
 
 from kb.fleet import inventory
+from kb.models.fleet import Node
 from kb.models.run import Run
-from registry.game_days.claims import claim
+from registry.game_days.claims import follow_history, release_run, settle
 from registry.game_days.scoring import judge
 from registry.models.game_day import GameDay, Scenario
 from registry.reliability.changes import request_refresh
@@ -49,6 +50,9 @@ def plan_game_day(
         lock_history()
         if throwaway and Run.objects.filter(name=run, game_day=False).exists():
             raise Conflict(f"{run} is a real run, and cannot become a throwaway one.")
+        if not throwaway and not Run.objects.filter(name=run).exists():
+            message = f"No run is named {run}. For a new one that is only to be broken, say so."
+            raise ValidationError({"run": message})
         target = inventory.ensure_run(run, inventory.ensure_fleet(fleet) if fleet else None)
         if fleet and target.fleet.name != fleet:
             raise ValidationError({"fleet": f"The run {run} is in the fleet {target.fleet.name}."})
@@ -98,6 +102,8 @@ def inject(
             {"at": "Give a time only for a fault that was already caused by hand."}
         )
     check_node_name(node, "node")
+    if not Node.objects.filter(name=node).exists():
+        raise ValidationError({"node": f"No node is named {node}."})
     if by_command:
         _check_target(scenario, node)
         jobs.enqueue("game_day_inject", key=str(scenario.pk), priority=10)
@@ -107,7 +113,7 @@ def inject(
     scenario.injected_by, scenario.command_output = actor, ""
     scenario.save()
     GameDay.objects.filter(pk=game_day.pk).update(status=Status.RUNNING)
-    claim(scenario)
+    follow_history(game_day.fleet)
     return scenario
 
 
@@ -130,8 +136,8 @@ def score(scenario: Scenario) -> Scenario:
         return scenario
     if scenario.status != Status.RUNNING or scenario.injected_at is None:
         raise Conflict(f"“{scenario}” has not been injected.")
-    claim(scenario)
     scenario.scored_at = timezone.now()
+    settle(scenario)
     judge(scenario, scenario.injected_at)
     scenario.status = Status.FAILED if scenario.problems else Status.PASSED
     scenario.save()
@@ -159,6 +165,7 @@ def finish(game_day: GameDay, *, weights_match: bool | None = None) -> GameDay:
 
 @transaction.atomic
 def cancel(game_day: GameDay) -> GameDay:
+    """The incidents of scenarios that were not scored count as real again."""
     lock_history()
     game_day = GameDay.objects.get(pk=game_day.pk)
     if game_day.status in GameDay.HELD:
@@ -170,6 +177,10 @@ def _close(game_day: GameDay, status: str) -> GameDay:
     game_day.scenarios.filter(status__in=GameDay.UNFINISHED).update(status=Status.CANCELLED)
     game_day.status, game_day.finished_at = status, timezone.now()
     game_day.save()
+    for scenario in game_day.scenarios.filter(status=Status.CANCELLED):
+        settle(scenario)
+    if status == Status.CANCELLED:
+        release_run(game_day)
     request_refresh(game_day.fleet_id)
     return game_day
 

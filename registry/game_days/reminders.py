@@ -42,4 +42,5 @@ def remind(fleet: Fleet) -> None:
             title=f"A game day is due for {fleet.name}",
             text=f"{reason}.",
             path="/game-days/",
+            data={"fleet": fleet.name},
         )

@@ -3,15 +3,13 @@
 from datetime import datetime
 
 from kb.models.incident import Incident
-from registry.game_days.claims import caused_by
+from registry.game_days.claims import MUST_NAME, caused_by, restart_after
 from registry.models.attempt import Attempt
 from registry.models.checkpoint import Checkpoint, DrillState, Status
 from registry.models.game_day import Scenario
 from trainkeep.reliability import spoken_duration
 
 Kind = Scenario.Kind
-# These faults leave the job running, so noticing them means saying what and where they are.
-_MUST_NAME: dict[str, str] = {Kind.SLOW_NODE: "fail_slow", Kind.INJECT_SDC: "sdc"}
 # A job can ride out a cut link or a slow node, but not these.
 _MUST_RESTART = (Kind.KILL_NODE, Kind.INJECT_SDC)
 
@@ -19,7 +17,7 @@ _MUST_RESTART = (Kind.KILL_NODE, Kind.INJECT_SDC)
 def judge(scenario: Scenario, injected_at: datetime) -> None:
     """Fill in the scenario's measurements and its `problems`."""
     scenario.problems = []
-    restart = _restart(scenario, injected_at)
+    restart = restart_after(scenario, injected_at)
     scenario.incident = incident = _incident(scenario)
     if incident is None:
         scenario.problems.append("No incident was filed: the fault went unnoticed.")
@@ -33,7 +31,7 @@ def judge(scenario: Scenario, injected_at: datetime) -> None:
         scenario.rollback_correct, scenario.rollback_detail = _rollback(
             scenario, injected_at, restart
         )
-        if scenario.kind in _MUST_NAME and restart.nodes.filter(name=scenario.node).exists():
+        if scenario.kind in MUST_NAME and restart.nodes.filter(name=scenario.node).exists():
             scenario.problems.append(f"The job went back onto {scenario.node}.")
     if scenario.rollback_correct is False:
         scenario.problems.append(scenario.rollback_detail)
@@ -41,7 +39,7 @@ def judge(scenario: Scenario, injected_at: datetime) -> None:
 
 def _incident(scenario: Scenario) -> Incident | None:
     caused = caused_by(scenario)
-    if cause := _MUST_NAME.get(scenario.kind):
+    if cause := MUST_NAME.get(scenario.kind):
         of_cause = caused.filter(cause=cause)
         return (
             of_cause.filter(nodes__name=scenario.node).first() or of_cause.first() or caused.first()
@@ -49,19 +47,12 @@ def _incident(scenario: Scenario) -> Incident | None:
     return caused.exclude(source=Incident.Source.TELEMETRY).first() or caused.first()
 
 
-def _restart(scenario: Scenario, injected_at: datetime) -> Attempt | None:
-    """The first later attempt that did not itself die before training."""
-    later = scenario.game_day.run.attempts.filter(implicit=False, started_at__gt=injected_at)
-    survived = later.exclude(reason__in=Attempt.FAILURES, training_at=None, parent=None)
-    return survived.order_by("started_at").first()
-
-
 def _time(
     scenario: Scenario, incident: Incident, injected_at: datetime, restart: Attempt | None
 ) -> None:
     detected_at = incident.detected_at or incident.created_at
     back_at = (restart.training_at or restart.started_at) if restart else incident.recovered_at
-    scenario.detection_seconds = (detected_at - injected_at).total_seconds()
+    scenario.detection_seconds = max(0.0, (detected_at - injected_at).total_seconds())
     scenario.detection_budget_seconds = incident.budgets["detect"]
     scenario.recovery_budget_seconds = incident.budgets["recover"]
     if back_at is None:
@@ -79,7 +70,7 @@ def _time(
 
 
 def _check_diagnosis(scenario: Scenario, incident: Incident) -> None:
-    cause = _MUST_NAME.get(scenario.kind)
+    cause = MUST_NAME.get(scenario.kind)
     if cause and incident.cause != cause:
         scenario.problems.append(f"The cause was given as {incident.cause}, not {cause}.")
     elif cause and not incident.nodes.filter(name=scenario.node).exists():

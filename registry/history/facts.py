@@ -141,7 +141,8 @@ def _attempts(run_ids: list[int], nodes: list[int]) -> list[facts.Attempt]:
             on_nodes[attempt].add(node)
     rows = Attempt.objects.filter(run__in=run_ids, implicit=False).values_list(
         *("id", "run", "started_at", "reported_started_at", "received_at", "clock_offset_seconds"),
-        *("ended_at", "reason", "last_seen_at", "node_count", "parent", "weights_only"),
+        *("ended_at", "reported_ended_at", "reason", "last_seen_at", "node_count"),
+        *("parent", "weights_only"),
         named=True,
     )
     return [
@@ -151,7 +152,7 @@ def _attempts(run_ids: list[int], nodes: list[int]) -> list[facts.Attempt]:
             started_at=row.reported_started_at or (None if row.received_at else row.started_at),
             received_at=row.received_at,
             clock_checked=row.clock_offset_seconds is not None,
-            ended_at=None if row.reason == Attempt.Reason.LOST else row.ended_at,
+            ended_at=row.reported_ended_at if row.reason == Attempt.Reason.LOST else row.ended_at,
             last_seen_at=row.last_seen_at,
             # An attempt can have thousands of nodes. A placeholder id represents all the
             # unsuspected ones.

@@ -4,7 +4,7 @@ The order is the one that `registry.history.arrangement` stores, so a walk reads
 """
 
 import uuid
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -63,6 +63,23 @@ def of_run(run: Run) -> Iterator[Segment]:
     """A run's lineage, across runs, as far up as training can be resumed."""
     head = head_attempt(run)
     return upward(Segment(head)) if head else iter(())
+
+
+def left_behind(checkpoints: Collection[Checkpoint]) -> set[uuid.UUID]:
+    """The ids of those that are not on their run's lineage, as after a rollback."""
+    later = Attempt.objects.filter(run=OuterRef("run"), started_at__gte=OuterRef("started_at"))
+    earlier = Attempt.objects.filter(
+        Exists(later.exclude(id=OuterRef("id"))), id__in={each.attempt_id for each in checkpoints}
+    )
+    # All that a run's newest attempt saved is on the lineage, so most runs need no walk.
+    runs = Run.objects.filter(id__in=earlier.values("run"))
+    paths = {run.pk: {segment.attempt.id: segment for segment in of_run(run)} for run in runs}
+    return {
+        each.id
+        for each in checkpoints
+        if (path := paths.get(each.run_id)) is not None
+        and not (each.attempt_id in path and path[each.attempt_id].holds(each))
+    }
 
 
 def ancestry(checkpoint: Checkpoint, *, through_weights: bool = False) -> Iterator[Segment]:

@@ -12,7 +12,7 @@ from django.db.models import Max, Q
 
 from kb.fleet import node_state
 from kb.models.fleet import Node
-from kb.models.incident import Incident
+from kb.models.incident import Incident, TimelineEntry
 from kb.models.run import Run
 from registry import follow_ups, taint
 from registry.attempts import failures
@@ -23,9 +23,12 @@ from registry.models.checkpoint import Checkpoint
 from registry.models.taint import Exposure, PendingDerivation
 from registry.reliability import changes
 from registry.rules.facts import CLOCK_TOLERANCE, SILENCE_LIMIT
+from registry.runs.waking import note_training
 from registry.telemetry import heartbeats, slowdown_incidents
 from trainkeep_site.core.locks import lock_history
 from trainkeep_site.core.names import SYSTEM_ACTOR
+
+_BY_PEOPLE = (TimelineEntry.Kind.COMMENT, TimelineEntry.Kind.EDIT)
 
 
 @dataclass
@@ -44,6 +47,8 @@ class Consequences:
 
 def attempt_recorded(attempt: Attempt, *, created: bool) -> None:
     """Update lineage and taint for a new or changed attempt. Needs the history lock."""
+    if created:
+        note_training(attempt.run, attempt.started_at)
     if created and _is_newest(attempt):
         changed = _close_as_lost(attempt)
     elif created or _may_reorder(attempt):
@@ -95,6 +100,7 @@ def consequences_of(checkpoint: Checkpoint) -> Consequences:
 
 def checkpoint_recorded(checkpoint: Checkpoint, consequences: Consequences) -> None:
     """Update lineage and taint for a checkpoint that was just stored."""
+    note_training(checkpoint.run, checkpoint.saved_at)
     incidents = consequences.incidents
     if consequences.rearrange:
         changed = arrange(checkpoint.run_id)
@@ -128,13 +134,41 @@ def attempts_imported(attempts: list[Attempt]) -> None:
 
     Needs the history lock.
     """
-    run_ids = {attempt.run_id for attempt in attempts}
-    # Only checkpoints with no attempt, and attempts with no end, depend on their neighbours.
+    for run_id in {attempt.run_id for attempt in attempts} & runs_with_guesses():
+        rearrange(run_id)
+    taint.derive_all(taint.standing_incidents())
+
+
+def runs_with_guesses() -> set[int]:
+    """Only checkpoints with no attempt, and attempts with no end, depend on their neighbours."""
     inferred = Checkpoint.objects.filter(attempt_inferred=True).values_list("run", flat=True)
     unended = Attempt.objects.filter(reason__in=["", Attempt.Reason.LOST])
-    for run_id in run_ids & {*inferred.distinct(), *unended.values_list("run", flat=True)}:
-        _announce(arrange(run_id))
-    taint.derive_all(taint.standing_incidents())
+    return {*inferred.distinct(), *unended.values_list("run", flat=True)}
+
+
+def rearrange(run_id: int) -> None:
+    """Derive a run's order again, after a change in bulk. Needs the history lock."""
+    _announce(arrange(run_id))
+
+
+def withdraw_import(attempt: Attempt) -> None:
+    """Remove an imported attempt, since its job's own report has arrived. Needs the history lock.
+
+    Its incident goes too, unless someone or something has added to it.
+    """
+    run, affected = attempt.run, taint.incidents_bearing_on(attempt)
+    imported = run.incidents.filter(attempt_id=attempt.id, source=Incident.Source.IMPORT)
+    affected -= set(bare := imported.filter(reports=None).exclude(timeline__kind__in=_BY_PEOPLE))
+    Incident.objects.filter(id__in=[incident.id for incident in bare]).delete()
+    # As an implicit chain, it hands on any checkpoints that were assigned to it by their time.
+    row = Attempt.objects.filter(id=attempt.id)
+    row.update(implicit=True, reason="", job_id=None, array_task=None, environment={})
+    row.filter(checkpoints=None).delete()
+    _announce(arrange(run.pk))
+    taint.derive_all(affected)
+    changes.note_bulk_change(run.fleet_id)
+    if not (run.attempts.exists() or run.incidents.exists() or run.events.exists()):
+        run.delete()
 
 
 def finish_upgrade() -> None:
@@ -179,7 +213,7 @@ def _after_attempt(attempt: Attempt, *, created: bool) -> None:
     failures.follow_attempt(attempt, created=created)
     heartbeats.follow_attempt(attempt)
     slowdown_incidents.follow_attempt(attempt)
-    if attempt.parent_id:
+    if attempt.parent_id or attempt.reason == Attempt.Reason.COMPLETED:
         follow_ups.refresh_resume_soon(attempt.run_id)
     changes.note_run(attempt.run)
 

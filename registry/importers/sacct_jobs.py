@@ -2,7 +2,6 @@
 
 import re
 import unicodedata
-from dataclasses import dataclass
 from datetime import datetime, timedelta
 
 from django.core.exceptions import ValidationError
@@ -10,65 +9,26 @@ from django.core.exceptions import ValidationError
 from kb.fleet.inventory import node_names
 from kb.importers.base import quote
 from kb.importers.tables import TimeReader
-from registry.models.attempt import Attempt
+from registry.slurm.jobs import Job
+from trainkeep.slurm.commands import gpus_in
+from trainkeep.slurm.states import ENDINGS, UNFINISHED
 from trainkeep.times import TimeError, parse_duration
 
-Reason = Attempt.Reason
-# For each state that a job can end in: the attempt's reason and, for a failure, its cause.
-ENDINGS: dict[str, tuple[str, str | None]] = {
-    "COMPLETED": (Reason.COMPLETED, None),
-    "RESIZING": (Reason.COMPLETED, None),
-    "TIMEOUT": (Reason.TIME_LIMIT, None),
-    "DEADLINE": (Reason.TIME_LIMIT, None),
-    "PREEMPTED": (Reason.PREEMPTED, None),
-    "REQUEUED": (Reason.PREEMPTED, None),
-    "CANCELLED": (Reason.CANCELLED, None),
-    "REVOKED": (Reason.CANCELLED, None),
-    "FAILED": (Reason.FAILED, "unknown"),
-    "OUT_OF_MEMORY": (Reason.FAILED, "host_oom"),
-    "NODE_FAIL": (Reason.FAILED, "host"),
-    "BOOT_FAIL": (Reason.FAILED, "host"),
-}
-_UNFINISHED = ("RUNNING", "SUSPENDED", "COMPLETING", "CONFIGURING")
 _JOB_ID = re.compile(r"\d{1,12}(?:_(?:\d+|\[[\d,%:+-]*\]?)|\+\d+)?(\..+)?")
-_GPUS = re.compile(r"gres/gpu=(\d{1,7})\b", re.IGNORECASE)
-_KEPT = ("cluster", "user", "account", "partition", "exitcode", "jobname")
 
 
 class Skip(Exception):
     """The row is sound but is no finished job. The argument says what it is."""
 
 
-@dataclass
-class Job:
-    line: int
-    id: str
-    name: str
-    state: str
-    queued_at: datetime | None
-    started_at: datetime
-    ended_at: datetime
-    nodes: list[str]
-    node_count: int
-    gpus: int | None
-    failed_nodes: list[str]
-    facts: dict[str, str]
-
-    @property
-    def ending(self) -> tuple[str, str | None]:
-        if self.failed_nodes and self.state == "REQUEUED":
-            return ENDINGS["NODE_FAIL"]
-        return ENDINGS.get(self.state, (Reason.CANCELLED, None))
-
-
-def read_job(line: int, cells: dict[str, str], times: TimeReader) -> Job:
+def read_job(cells: dict[str, str], times: TimeReader) -> Job:
     job_id = cells.get("jobid") or cells.get("jobidraw", "")
     if "." in job_id and job_id[:1].isdecimal() and _JOB_ID.fullmatch(job_id):
         raise Skip("job steps")
     if not _JOB_ID.fullmatch(job_id):
         raise ValidationError({"JobID": _unreadable(job_id, "a job id")})
     state = _state(cells.get("state", ""))
-    if state in _UNFINISHED:
+    if state in UNFINISHED:
         raise Skip("jobs still running")
     unplaced = cells.get("nodelist", "").casefold() == "none assigned"
     started_at = times.read(cells.get("start", ""), "Start", fold=0)
@@ -83,11 +43,11 @@ def read_job(line: int, cells: dict[str, str], times: TimeReader) -> Job:
     # A job that waited for another was not yet queueing for machines.
     queued_at = times.read(cells.get("eligible", ""), "Eligible", fold=0)
     queued_at = queued_at or times.read(cells.get("submit", ""), "Submit", fold=0)
-    gpus = _GPUS.search(cells.get("alloctres", ""))
     counted = cells.get("nnodes") or cells.get("allocnodes", "")
     return Job(
-        line=line,
         id=job_id,
+        raw_id=raw_id if (raw_id := cells.get("jobidraw", "")).isdecimal() else "",
+        cluster=cells.get("cluster", "")[:200],
         name=unicodedata.normalize("NFC", cells.get("jobname", "")).strip('"'),
         state=state,
         queued_at=queued_at if queued_at and queued_at <= started_at else None,
@@ -95,9 +55,9 @@ def read_job(line: int, cells: dict[str, str], times: TimeReader) -> Job:
         ended_at=ended_at,
         nodes=nodes,
         node_count=len(nodes) or (int(counted) if re.fullmatch(r"\d{1,7}", counted) else 0),
-        gpus=int(gpus[1]) if gpus else None,
-        failed_nodes=failed,
-        facts={name: cells[name][:200] for name in _KEPT if name in cells},
+        gpus=gpus_in(cells.get("alloctres", "")),
+        lost_nodes=dict.fromkeys(failed, ended_at),
+        facts={name: cells[name][:200] for name in Job.KEPT_COLUMNS if name in cells},
     )
 
 
@@ -106,7 +66,7 @@ def _state(text: str) -> str:
     if not re.fullmatch(r"[A-Z][A-Z_ -]{1,30}\+?", words):
         raise ValidationError({"State": _unreadable(text, "a job state")})
     state = re.sub(r"[ -]", "_", words.rstrip("+ ")).replace("CANCELED", "CANCELLED")
-    whole = [name for name in (*ENDINGS, *_UNFINISHED) if name.startswith(state)]
+    whole = [name for name in (*ENDINGS, *UNFINISHED) if name.startswith(state)]
     return whole[0] if words.endswith("+") and len(whole) == 1 else state
 
 

@@ -27,7 +27,7 @@ _PIPES = re.compile(r"[^\w\s\"']*\|[^\w\s\"']*")
 _OTHER_DELIMITER = re.compile(r"(?<=\w)[^\w\s\"',;]+(?=\w)")
 HOW_TO_EXPORT = (
     "Export with: sacct --allusers --allocations --duplicates --parsable2 --starttime DATE "
-    "--format JobID,JobName,State,Submit,Start,End,NodeList,AllocTRES,ExitCode,FailedNode"
+    "--format JobID,JobIDRaw,Cluster,JobName,State,Submit,Eligible,Start,End,NodeList,AllocTRES"
 )
 
 
@@ -46,7 +46,7 @@ def read_rows(text: str, problems: Problems) -> list[Row]:
     }
     if lacking := [name for name, either in needed.items() if not either.intersection(keys)]:
         raise refuse(f"The file lacks the columns {', '.join(lacking)}. {HOW_TO_EXPORT}")
-    return named_rows(table, [key if key in COLUMNS else None for key in keys], problems)
+    return list(named_rows(table, [key if key in COLUMNS else None for key in keys], problems))
 
 
 def _unquoted(lines: list[str], problems: Problems) -> Table | None:

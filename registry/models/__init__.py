@@ -1,13 +1,17 @@
 """Django finds the models through these imports."""
 
 from registry.models import (
+    alias,
     attempt,
     checkpoint,
     drill,
     game_day,
+    loss,
     policy,
     resume,
+    slurm,
     snapshot,
+    storage,
     swap,
     taint,
     telemetry,
@@ -15,13 +19,17 @@ from registry.models import (
 )
 
 __all__ = [
+    "alias",
     "attempt",
     "checkpoint",
     "drill",
     "game_day",
+    "loss",
     "policy",
     "resume",
+    "slurm",
     "snapshot",
+    "storage",
     "swap",
     "taint",
     "telemetry",

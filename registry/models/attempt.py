@@ -1,10 +1,13 @@
 import uuid
+from datetime import datetime
 from typing import TYPE_CHECKING
 
 from django.db import models
 
 from kb.models.fleet import Node
+from kb.models.imports import ImportBatch, WithoutHidden
 from kb.models.run import Run
+from registry.models.slurm import Allocation
 from trainkeep_site.core.masking.fields import MaskedJSONField
 
 if TYPE_CHECKING:
@@ -20,7 +23,7 @@ class Attempt(models.Model):
         PREEMPTED = "preempted"
         CANCELLED = "cancelled"
         FAILED = "failed"
-        # It never reported its end. `ended_at` is then the start of the next attempt.
+        # Nobody knows why it ended. If it reported no end, `ended_at` is the next attempt's start.
         LOST = "lost"
 
     FAILURES = (Reason.FAILED, Reason.LOST)
@@ -43,7 +46,14 @@ class Attempt(models.Model):
     world_size = models.PositiveIntegerField(null=True)
     environment = MaskedJSONField(default=dict)
 
+    # Slurm's id of its job and, for a task of an array, the array's name for it, such as `12_3`.
+    job_id = models.CharField(max_length=40, null=True, db_index=True)
+    array_task = models.CharField(max_length=40, null=True, db_index=True)
+    allocation = models.ForeignKey(Allocation, models.SET_NULL, null=True, related_name="attempts")
+
     queued_at = models.DateTimeField(null=True)
+    # When it got its nodes. The time from then to `started_at` is part of its start-up.
+    allocated_at = models.DateTimeField(null=True)
     started_at = models.DateTimeField()
     training_at = models.DateTimeField(null=True)
     last_seen_at = models.DateTimeField(null=True)
@@ -53,18 +63,40 @@ class Attempt(models.Model):
     # The start as it was reported. `started_at` differs if this contradicts the lineage or the time
     # of receipt.
     reported_started_at = models.DateTimeField(null=True)
+    # The end as the job reported it. `ended_at` and `reason` differ where its allocation says more.
+    reported_ended_at = models.DateTimeField(null=True)
+    reported_reason = models.CharField(max_length=12, choices=Reason.choices, blank=True)
     # When the report arrived, by the server's clock. Null for imported history.
     received_at = models.DateTimeField(null=True)
     # The server's clock minus the node's, if the reporter measured that and corrected its times.
     clock_offset_seconds = models.FloatField(null=True)
     # A run-limited token reported on it, so its telemetry excludes no node for other runs.
     limited_token = models.BooleanField(default=False)
+    import_batch = models.ForeignKey(ImportBatch, models.PROTECT, null=True, related_name="+")
+
+    objects = WithoutHidden["Attempt"]()
 
     class Meta:
         indexes = [models.Index(fields=["run", "-started_at"], name="attempt_by_run")]
 
     def __str__(self) -> str:
         return f"attempt started {self.started_at:%Y-%m-%d %H:%M:%S}"
+
+    @property
+    def has_known_end(self) -> bool:
+        """Whether it has ended, at a time that is not merely the start of the next attempt."""
+        is_assumed = self.reason == self.Reason.LOST and self.reported_ended_at is None
+        return self.ended_at is not None and not is_assumed
+
+    @property
+    def is_imported(self) -> bool:
+        return self.received_at is None and "imported_from" in self.environment
+
+    def took_over_at(self, earlier: "Attempt | None") -> datetime | None:
+        """When an earlier attempt of the same job left the nodes to this one, if that is known."""
+        if earlier and earlier.has_known_end and earlier.ended_at:
+            return earlier.ended_at if earlier.ended_at <= self.started_at else None
+        return None
 
     def gpu_count(self, gpus_per_node: int) -> int:
         """The GPUs that it held: as reported, else those of its nodes."""

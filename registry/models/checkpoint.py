@@ -6,6 +6,7 @@ from django.utils import timezone
 
 from kb.models.run import Run
 from registry.models.attempt import Attempt
+from trainkeep.api.metrics import MAX_NAME_LENGTH
 from trainkeep_site.core.masking.fields import MaskedCharField, MaskedJSONField, MaskedTextField
 
 
@@ -123,6 +124,11 @@ class Checkpoint(models.Model):
         return f"step {self.step}"
 
     @property
+    def metrics(self) -> dict[str, float]:
+        """By name. A list should prefetch `metric_rows`."""
+        return dict(sorted((row.name, row.value) for row in self.metric_rows.all()))
+
+    @property
     def stamp(self) -> datetime:
         """When its reporter said that it was saved."""
         return self.reported_saved_at or self.saved_at
@@ -133,6 +139,34 @@ class Checkpoint(models.Model):
         return (
             self.status == Status.VERIFIED and not self.tainted and self.drill != DrillState.FAILED
         )
+
+
+class Metric(models.Model):
+    """One finite number about a checkpoint, such as its validation loss."""
+
+    checkpoint = models.ForeignKey(
+        Checkpoint, models.CASCADE, related_name="metric_rows", db_index=False
+    )
+    name = models.CharField(max_length=MAX_NAME_LENGTH)
+    value = models.FloatField()
+    # The checkpoint's, repeated here so that one index gives a run's checkpoints in order of value.
+    run = models.ForeignKey(Run, models.CASCADE, related_name="+", db_index=False)
+    step = models.BigIntegerField()
+    # The checkpoint is deleted or tainted, so the search for the best one need not read this row.
+    ruled_out = models.BooleanField(default=False)
+
+    class Meta:
+        constraints = [models.UniqueConstraint(fields=["checkpoint", "name"], name="metric_once")]
+        indexes = [
+            models.Index(
+                fields=["run", "name", "value", "step", "checkpoint"], name="metric_by_value"
+            ),
+            models.Index(
+                fields=["run", "name", "value", "step", "checkpoint"],
+                condition=models.Q(ruled_out=False),
+                name="metric_of_contender",
+            ),
+        ]
 
 
 class Manifest(models.Model):
@@ -171,15 +205,31 @@ class Copy(models.Model):
     versions = models.JSONField(default=dict)
     # Set by retention: the end of the grace period.
     delete_after = models.DateTimeField(null=True)
+    # Whether `link_targets` says where its symbolic links lead.
+    is_traced = models.BooleanField(default=False, db_default=False)
 
     class Meta:
         indexes = [
             models.Index(fields=["place", "-created_at"], name="copy_by_place"),
             models.Index(fields=["status", "checked_at"], name="copy_by_check"),
+            models.Index(
+                fields=["status"], condition=models.Q(is_traced=False), name="copy_untraced"
+            ),
         ]
 
     def __str__(self) -> str:
         return self.uri
+
+
+class LinkTarget(models.Model):
+    """A directory that holds files which a copy reaches through a symbolic link."""
+
+    copy = models.ForeignKey(Copy, models.CASCADE, related_name="link_targets")
+    # A digest of its path, like a copy's `place`.
+    place = models.CharField(max_length=32)
+
+    class Meta:
+        constraints = [models.UniqueConstraint(fields=["place", "copy"], name="one_link_target")]
 
 
 class HostReport(models.Model):

@@ -9,6 +9,7 @@ from django.utils import timezone
 from kb.models.fleet import Node, NodeCheck
 from kb.models.incident import Incident
 from kb.models.run import Run
+from registry.models.attempt import Attempt
 from registry.models.checkpoint import Checkpoint, Copy
 from trainkeep_site.core.masking.fields import MaskedJSONField, MaskedTextField
 
@@ -42,6 +43,37 @@ class Witness(models.Model):
     )
     steps = models.PositiveSmallIntegerField()
     packed = models.BinaryField()
+
+
+class ResumeCheck(models.Model):
+    """How an attempt's resume compared with the witness of the checkpoint that it loaded."""
+
+    class Status(models.TextChoices):
+        MATCHED = "matched", "Matched"
+        CHANGED = "changed", "Went on with changes"
+        MISMATCH = "mismatch", "Not exact"
+        UNCHECKED = "unchecked", "Not checked"
+
+    attempt = models.OneToOneField(
+        Attempt, models.CASCADE, primary_key=True, related_name="resume_check"
+    )
+    checkpoint = models.ForeignKey(Checkpoint, models.CASCADE, related_name="resume_checks")
+    # The names of parts, [{part, message, proven}] and [{part, message}].
+    matched = MaskedJSONField(default=list)
+    differences = MaskedJSONField(default=list)
+    unchecked = MaskedJSONField(default=list)
+    steps = models.PositiveSmallIntegerField(default=0)
+    has_stopped = models.BooleanField(default=False)
+    seconds = models.FloatField(default=0)
+    checked_at = models.DateTimeField(default=timezone.now)
+
+    @property
+    def status(self) -> Status:
+        if any(each["proven"] for each in self.differences):
+            return self.Status.MISMATCH
+        if self.differences:
+            return self.Status.CHANGED
+        return self.Status.MATCHED if self.matched else self.Status.UNCHECKED
 
 
 class Bisection(models.Model):
@@ -102,6 +134,8 @@ class Drill(models.Model):
     incident = models.ForeignKey(Incident, models.SET_NULL, null=True, related_name="drills")
     # A failure that keeps its checkpoint out of resume, until a pass or an operator clears it.
     standing = models.BooleanField(default=False)
+    # How a standing failure was lifted.
+    cleared = MaskedTextField(blank=True)
 
     created_at = models.DateTimeField(default=timezone.now)
     created_by = models.CharField(max_length=200, blank=True)
@@ -123,6 +157,14 @@ class Drill(models.Model):
     @property
     def finished(self) -> bool:
         return self.status not in UNFINISHED
+
+    @property
+    def outcome(self) -> str:
+        """Its status as people are shown it: a failure may be `cleared`, and a pass `partial`."""
+        if self.status == DrillStatus.FAILED and self.cleared:
+            return "cleared"
+        is_partial = self.status == DrillStatus.PASSED and self.code in ("no_witness", "partial")
+        return "partial" if is_partial else self.status
 
 
 class DrillRun(models.Model):
@@ -172,6 +214,9 @@ class DrillSchedule(models.Model):
     # When a load or resume drill last passed or failed, and when the run becomes overdue for one.
     last_drilled_at = models.DateTimeField(null=True)
     overdue_at = models.DateTimeField(null=True)
+    # When a resume drill or a double-run was due and no worker had a recipe for it, until one runs.
+    resume_skipped_at = models.DateTimeField(null=True)
+    double_run_skipped_at = models.DateTimeField(null=True)
 
 
 class SelfCheck(models.Model):

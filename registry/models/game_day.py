@@ -83,3 +83,14 @@ class Scenario(models.Model):
 
     def __str__(self) -> str:
         return self.get_kind_display()
+
+
+class Claim(models.Model):
+    """An incident that a scenario caused. Derived by `registry.game_days.claims`."""
+
+    incident = models.OneToOneField(
+        Incident, models.CASCADE, primary_key=True, related_name="claim"
+    )
+    scenario = models.ForeignKey(Scenario, models.CASCADE, related_name="claims")
+    # The claim is what marked the incident as a game day's, so the mark goes when the claim does.
+    marked = models.BooleanField()

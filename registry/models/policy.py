@@ -24,6 +24,17 @@ class RunPolicy(models.Model):
     delete_enabled = models.BooleanField(default=False)
     grace_seconds = models.PositiveIntegerField(default=86_400)
 
+    # Workers copy safe checkpoints on to this s3:// prefix. Empty for none.
+    copy_to = models.TextField(blank=True, default="")
+    # The least time between the saves of two that are copied.
+    copy_every_seconds = models.PositiveIntegerField(default=0)
+    # 0 for no limit.
+    copy_bytes_per_second = models.BigIntegerField(default=100 * 2**20)
+    # This many of the newest copies there stay, even where the plan drops their checkpoints.
+    copy_keep_last = models.PositiveIntegerField(default=MIN_KEPT)
+    # The folder that a worker has begun to fill, and that is no copy yet.
+    unfinished_copy = models.TextField(blank=True, default="")
+
     override = models.ForeignKey(Checkpoint, models.SET_NULL, null=True, related_name="+")
     override_at = models.DateTimeField(null=True)
     override_by = models.CharField(max_length=200, blank=True)
@@ -41,11 +52,13 @@ class AcceptedFinding(models.Model):
 
 
 class RunEvent(models.Model):
-    """The record of what people and retention did to a run's checkpoints."""
+    """The record of what people, retention and supervisors did to a run."""
 
     run = models.ForeignKey(Run, models.CASCADE, related_name="events")
     checkpoint = models.ForeignKey(Checkpoint, models.CASCADE, null=True, related_name="events")
     at = models.DateTimeField(default=timezone.now)
     actor = models.CharField(max_length=200)
     kind = models.CharField(max_length=30)
+    # The id that its reporter gave it, so that it is stored once.
+    key = models.UUIDField(null=True, db_index=True)
     text = MaskedTextField()

@@ -18,6 +18,8 @@ class Heartbeat(models.Model):
         TRAINING = "training"
         SAVING = "saving"
         EVALUATING = "evaluating"
+        # Seen from outside the trainer, where a save looks like silence.
+        RUNNING = "running"
 
     attempt = models.OneToOneField(
         Attempt, models.CASCADE, primary_key=True, related_name="heartbeat"

@@ -3,6 +3,7 @@
 from datetime import timedelta
 
 from django.db import transaction
+from django.utils import timezone
 
 from kb.models.incident import Incident
 from kb.models.run import Run
@@ -11,6 +12,7 @@ from trainkeep_site.core import jobs
 
 # A burst of writes within this time leads to one refresh.
 _DEBOUNCE = timedelta(seconds=3)
+_MAY_HAVE_SETTLED = timedelta(days=29)
 
 
 def note_change(fleet_id: int, run_id: int | None = None, *, outages: bool) -> None:
@@ -31,6 +33,9 @@ def note_run(run: Run) -> None:
 
 def note_incident(incident: Incident) -> None:
     note_change(incident.fleet_id, incident.run_id, outages=True)
+    if incident.occurred_at < timezone.now() - _MAY_HAVE_SETTLED:
+        # It may have struck a run that it does not name, whose snapshot is no longer renewed.
+        note_change(incident.fleet_id, outages=False)
     request_refresh(incident.fleet_id)
     if incident.run and incident.run.fleet_id != incident.fleet_id:
         note_run(incident.run)

@@ -9,7 +9,7 @@ from django.utils import timezone
 from kb.models.fleet import Fleet
 from kb.models.run import Run
 from registry.reliability import schemas, units
-from registry.reliability.run_records import read_run, read_runs
+from registry.reliability.run_records import read_run
 from registry.reliability.tally import SLIDING_DAYS, Tally, add_tallies, charted_dates, tally_run
 from trainkeep.reliability import BUCKETS, HOUR, LOSS_BUCKETS, Ledger, estimate_mtbf
 
@@ -23,17 +23,6 @@ def run_ettr(
     now, records = timezone.now().timestamp(), read_run(run)
     tally = tally_run(records, records.timeline(now), *units.window(since, until), now)
     return describe_run(run, tally, now)
-
-
-def fleet_ettr_between(
-    fleet: Fleet, since: datetime | None, until: datetime | None
-) -> schemas.FleetEttr:
-    now, window = timezone.now().timestamp(), units.window(since, until)
-    tallies = {
-        records.run.name: tally_run(records, records.timeline(now), *window, now)
-        for records in read_runs(list(fleet.runs.filter(game_day=False)))
-    }
-    return describe_fleet(fleet, tallies, now)
 
 
 def describe_run(run: Run, tally: Tally, now: float) -> schemas.RunEttr:

@@ -3,12 +3,16 @@
 import math
 from collections import defaultdict
 from collections.abc import Sequence
+from dataclasses import replace
+from datetime import datetime
 
+import numpy as np
 from django.utils import timezone
 
 from kb.models.fleet import Node
 from registry.reliability import schemas, units
-from registry.reliability.outages import Outages, first_record, read_faults
+from registry.reliability.observed import read_observed
+from registry.reliability.outages import FleetRecord, Outages, carried_exposure, read_faults
 from trainkeep.reliability import (
     DAY,
     HOUR,
@@ -16,6 +20,7 @@ from trainkeep.reliability import (
     Fault,
     FleetHistory,
     Mtbf,
+    Stretch,
     estimate_mtbf,
     offender_lift,
     repeat_offenders,
@@ -30,12 +35,13 @@ _JOB_NODES = (16, 128, 1024, 8192)
 def fleet_reliability(outages: Outages) -> schemas.Reliability:
     history, since, until = outages.history, outages.since, outages.until
     started = history.started(since, until)
-    mtbf, down = history.node_mtbf(since, until), history.nodes_down(since, until)
+    exposure, notes = carried_exposure(outages)
+    mtbf, down = estimate_mtbf(exposure, len(started)), history.nodes_down(since, until)
     size, per_node = history.size.at(until), outages.fleet.gpus_per_node
     jobs = [_job(mtbf, nodes, per_node) for nodes in (*_JOB_NODES, size) if 0 < nodes < size]
     whole = _job(mtbf, size, per_node)
     metrics = _failures(started, mtbf.exposure, until)
-    notes = units.thin_history_notes(mtbf, "node failure")
+    notes += units.thin_history_notes(mtbf, "node failure")
     if unfinished := metrics["repair_hours"]["unfinished"]:
         notes.append(f"Repair times leave out the outages that are still open: {unfinished:,}.")
     # Rankings go back no further than a backtest does, even if a mistyped year asks for more.
@@ -47,7 +53,7 @@ def fleet_reliability(outages: Outages) -> schemas.Reliability:
         "nodes": size,
         "gpus_per_node": per_node,
         "size_known": outages.size_known,
-        "exposure_node_days": mtbf.exposure / DAY,
+        "exposure_node_days": history.exposure(since, until) / DAY,
         "gpu_mtbf_days": units.per(mtbf.scaled(per_node).value, DAY),
         "gpu_mtbf_ci95_days": units.interval(mtbf.scaled(per_node), DAY),
         "job_mtbf_hours": whole["mtbf_hours"],
@@ -60,10 +66,10 @@ def fleet_reliability(outages: Outages) -> schemas.Reliability:
             "max": down.max if down else None,
             "now": history.down.at(until),
         },
-        "by_cause": _by_cause(started, mtbf.exposure, until),
-        "over_time": _over_time(history, since, until),
+        "by_cause": _by_cause(history, started, mtbf.exposure, until),
+        "over_time": _over_time(history, since, until) if exposure else [],
         "offenders": [
-            _node_failures(node, faults, since, until)
+            _node_failures(node, _alone(outages, faults))
             for node, faults in _worst_nodes(history, since, until).items()
         ],
         "offender_lift": offender_lift(history, ranked_since, until),
@@ -77,27 +83,30 @@ def faults_by_node(outages: Outages) -> dict[str, list[int]]:
     return {each.node: [each.recent_faults, each.faults] for each in ranked}
 
 
-def node_reliability(node: Node) -> schemas.NodeReliability:
-    """One node's record, taking it to have been in the fleet since the fleet's history began."""
-    now, fleet = timezone.now().timestamp(), node.fleet
+def node_reliability(
+    node: Node,
+    since: datetime | None = None,
+    until: datetime | None = None,
+    observed: list[Stretch] | None = None,
+) -> schemas.NodeReliability:
+    """One node's record, taking it to have been in its fleet whenever that was `observed`."""
+    now = timezone.now().timestamp()
+    observed = read_observed(node.fleet, now) if observed is None else observed
     faults = read_faults(node.incident_links.all())
-    starts = [fault.start for fault in faults]
-    first_size = fleet.sizes.order_by("since").first()
-    since = min([first_size.since.timestamp() if first_size else first_record(fleet), *starts])
-    ends = units.seconds(fleet.history_ends_at)
-    until = math.nextafter(ends, math.inf) if ends and max(starts, default=0) <= ends else now
-    mtbf = FleetHistory(faults, 1).node_mtbf(since, until)
+    # A fault from the node's time in another fleet counts too.
+    history = FleetHistory(faults, 1, [*observed, *((f.start, f.start) for f in faults)])
+    outages = FleetRecord(node.fleet, history, now, size_known=True).window(since, until)
+    exposure, notes = carried_exposure(outages)
+    mtbf = estimate_mtbf(exposure, history.failures(outages.since, outages.until))
     return {
-        **_node_failures(node.name, faults, since, until),
-        "computed_at": units.iso(now),
-        "since": units.iso(since),
-        "until": units.iso(until),
-        "notes": units.thin_history_notes(mtbf, "failure"),
+        **_node_failures(node.name, outages),
+        **outages.dated(notes + units.thin_history_notes(mtbf, "failure")),
     }
 
 
 def _failures(started: Sequence[Fault], exposure: float, until: float) -> schemas.Failures:
-    mtbf, repairs = estimate_mtbf(exposure, len(started)), summarize_repairs(started, until)
+    mtbf = estimate_mtbf(exposure if exposure >= DAY else 0, len(started))
+    repairs = summarize_repairs(started, until)
     return {
         "failures": mtbf.failures,
         "node_mtbf_days": units.per(mtbf.value, DAY),
@@ -122,7 +131,15 @@ def _job(node_mtbf: Mtbf, nodes: int, gpus_per_node: int) -> schemas.PredictedJo
     }
 
 
-def _by_cause(started: list[Fault], exposure: float, until: float) -> list[schemas.CauseFailures]:
+def downtime(history: FleetHistory, outages: Sequence[Fault], until: float) -> float:
+    """The observed node-seconds for which these outages lasted, up to a time."""
+    ends = [(outage.start, min(outage.end or until, until)) for outage in outages]
+    return float(np.diff(history.observed.clock(np.array(ends).reshape(-1, 2))).sum())
+
+
+def _by_cause(
+    history: FleetHistory, started: list[Fault], exposure: float, until: float
+) -> list[schemas.CauseFailures]:
     groups = defaultdict(list)
     for outage in started:
         groups[outage.cause].append(outage)
@@ -131,7 +148,7 @@ def _by_cause(started: list[Fault], exposure: float, until: float) -> list[schem
             "cause": cause,
             **_failures(group, exposure, until),
             "share": len(group) / len(started),
-            "downtime_node_days": sum(min(o.end or until, until) - o.start for o in group) / DAY,
+            "downtime_node_days": downtime(history, group, until) / DAY,
         }
         for cause, group in sorted(groups.items(), key=lambda item: (-len(item[1]), item[0]))
     ]
@@ -162,15 +179,17 @@ def _worst_nodes(history: FleetHistory, since: float, until: float) -> dict[str,
     return worst
 
 
-def _node_failures(
-    node: str, faults: list[Fault], since: float, until: float
-) -> schemas.NodeFailures:
-    history = FleetHistory(faults, 1)
+def _alone(outages: Outages, faults: list[Fault]) -> Outages:
+    return replace(outages, history=FleetHistory(faults, 1, outages.history.observed.spans))
+
+
+def _node_failures(node: str, outages: Outages) -> schemas.NodeFailures:
+    history, since, until = outages.history, outages.since, outages.until
     ranked = repeat_offenders(history, since, until)
     return {
         "node": node,
         "recent_faults": ranked[0].recent_faults if ranked else 0,
         "faults": ranked[0].faults if ranked else 0,
         "last_fault_at": units.iso(ranked[0].last_fault) if ranked else None,
-        **_failures(history.started(since, until), history.exposure(since, until), until),
+        **_failures(history.started(since, until), carried_exposure(outages)[0], until),
     }

@@ -33,6 +33,8 @@ def plan_defaults(
         defaults["recovery"] = (ettr["mean_recovery_seconds"], source)
     if ettr and ettr["mean_blocking_seconds"]:
         defaults["save"] = (ettr["mean_blocking_seconds"], "the fleet's checkpoints")
+    if ettr and ettr["attempts"] and (queued := ettr["lost_seconds"]["queue"]):
+        defaults["requeue"] = (queued / ettr["attempts"], "the fleet's mean wait in the queue")
     return defaults
 
 

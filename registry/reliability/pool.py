@@ -8,10 +8,12 @@ from django.db.models import F, OuterRef, Q, QuerySet, Subquery
 from django.utils import timezone
 
 from kb.models.fleet import Fleet, Node, NodeCheck
+from kb.models.incident import Incident, IncidentNode
 from kb.notifications import notify
 from registry.models.snapshot import FleetSnapshot
 from registry.models.swap import Swap
 from registry.reliability import schemas, units
+from trainkeep.causes import HARDWARE_CAUSES
 from trainkeep_site.core.config import config
 
 
@@ -48,21 +50,32 @@ def _spares_by_fleet(among: QuerySet[Node]) -> defaultdict[int, list[schemas.Spa
     # An inconclusive check counts as neither a pass nor a failure.
     decided = NodeCheck.objects.filter(node=OuterRef("pk"), passed__isnull=False)
     latest = decided.order_by("-checked_at", "-id")[:1]
+    faults = IncidentNode.objects.filter(
+        node=OuterRef("pk"),
+        incident__status__in=Incident.STANDING,
+        incident__game_day=False,
+    ).filter(Q(incident__cause__in=HARDWARE_CAUSES) | Q(incident__source=Incident.Source.REPAIR))
+    faults = faults.order_by("-incident__occurred_at")
     rows = (
         among.filter(assigned_state=Node.State.SPARE)
         .annotate(
             checked_at=Subquery(latest.values("checked_at")),
             passed=Subquery(latest.values("passed")),
+            faulted_at=Subquery(faults.values("incident__occurred_at")[:1]),
         )
         .order_by("state_since", "name")
-        .values_list("fleet_id", "name", "state", "state_since", "checked_at", "passed")
+        .values_list(
+            "fleet_id", "name", "state", "state_since", "checked_at", "passed", "faulted_at"
+        )
     )
     spares: defaultdict[int, list[schemas.Spare]] = defaultdict(list)
-    for fleet_id, name, state, since, checked_at, passed in rows:
+    for fleet_id, name, state, since, checked_at, passed, faulted_at in rows:
+        # A pass from before its last fault says nothing of the node as it is now.
+        oldest = max(oldest_check, faulted_at or oldest_check)
         spares[fleet_id].append(
             {
                 "node": name,
-                "status": _status(state, passed, checked_at, oldest_check),
+                "status": _status(state, passed, checked_at, oldest),
                 "reserved_at": units.iso(since.timestamp()),
                 "checked_at": units.iso(checked_at.timestamp()) if checked_at else None,
                 "rotation_due": since <= due_if_before,
@@ -110,4 +123,5 @@ def notify_if_short(fleet: Fleet, idle_needed: int | None) -> None:
         title=f"{fleet.name} has {pool['ready']} of the {idle_needed} ready spares that it needs",
         text=f"Not ready: {', '.join(unfit[:20])}." if unfit else "Reserve more nodes.",
         path=f"/fleets/{quote(fleet.name)}/spares/",
+        data={"fleet": fleet.name},
     )

@@ -14,11 +14,11 @@ from registry.reliability import ettr, schemas, units
 from registry.reliability.interval import interval_advice
 from registry.reliability.run_records import RunRecords, read_runs
 from registry.reliability.tally import SLIDING_DAYS, Tally, tally_run
-from trainkeep.reliability import DAY
+from trainkeep.reliability import DAY, Timeline
 from trainkeep_site.core.idempotency import request_digest
 
 # Increase this when a schema or a rule changes; every snapshot is then computed again.
-FORMAT = 1
+FORMAT = 2
 
 
 @dataclass(frozen=True)
@@ -40,21 +40,30 @@ def compute_run(records: RunRecords, node_mtbf: float | None, basis: str = "") -
     timeline = records.timeline(now)
     tally = tally_run(records, timeline, *units.window(None, None), now)
     metrics = ettr.describe_run(records.run, tally, now)
-    last = records.attempts[-1] if records.attempts else None
-    finished = records.from_scheduler or (last and last.reason == Attempt.Reason.COMPLETED)
-    saved = (tier[-1].at for tier in records.saves.values())
-    active = timeline.end if last else max(saved, default=records.run.created_at.timestamp())
     return RunSnapshot(
         run=records.run,
         computed_at=moment,
         basis=basis,
-        settled=active < now - max(SLIDING_DAYS) * DAY,
-        under_way=not finished and active > now - 7 * DAY,
+        settled=_last_active(records, timeline) < now - max(SLIDING_DAYS) * DAY,
+        under_way=is_under_way(records, timeline, now),
         ettr=metrics["ettr"],
         metrics=metrics,
         interval=interval_advice(records, timeline, node_mtbf, now),
         tally=tally,
     )
+
+
+def is_under_way(records: RunRecords, timeline: Timeline, now: float) -> bool:
+    completed = records.attempts and records.attempts[-1].reason == Attempt.Reason.COMPLETED
+    finished = records.from_scheduler or completed or records.run.archived_at
+    return not finished and _last_active(records, timeline) > now - 7 * DAY
+
+
+def _last_active(records: RunRecords, timeline: Timeline) -> float:
+    if records.attempts:
+        return timeline.end
+    saved = (tier[-1].at for tier in records.saves.values())
+    return max(saved, default=records.run.created_at.timestamp())
 
 
 def compute_runs(fleet: Fleet, node_mtbf: float | None) -> RunMetrics:

@@ -16,6 +16,23 @@ class Dated(TypedDict):
     notes: list[str]
 
 
+class Stretch(TypedDict):
+    since: str
+    until: str
+    days: float
+
+
+class Coverage(TypedDict):
+    observed_days: float
+    observed: list[Stretch]
+    # The parts of the window that no source covers. They count as no time at all.
+    gaps: list[Stretch]
+
+
+class Windowed(Dated, Coverage):
+    pass
+
+
 class RepairHours(TypedDict):
     median: float | None
     mean: float | None
@@ -64,7 +81,7 @@ class PredictedJob(TypedDict):
     mtbf_ci95_hours: Interval
 
 
-class Reliability(Dated, Failures):
+class Reliability(Windowed, Failures):
     fleet: str
     nodes: int
     gpus_per_node: int
@@ -86,7 +103,7 @@ class Reliability(Dated, Failures):
     offender_lift_all_time: float | None
 
 
-class NodeReliability(Dated, NodeFailures):
+class NodeReliability(Windowed, NodeFailures):
     pass
 
 
@@ -101,10 +118,19 @@ class Backtest(TypedDict):
     pools: list[int]
 
 
-class Spares(Dated):
+class Reserve(TypedDict):
+    nodes: int
+    coverage: float
+
+
+class Spares(Windowed):
     fleet: str
     failures: int
-    # The whole reserve for today, of which `nodes_down` are in use and `idle_needed` wait.
+    # The smallest reserve that, never resized, would have held for 99% of the window.
+    fixed_reserve: int | None
+    # The share of the window for which that and some other fixed reserves would have held.
+    fixed_reserves: list[Reserve]
+    # The whole reserve for the day after `until`: `nodes_down` in use, and `idle_needed` waiting.
     recommended: int | None
     nodes_down: int
     idle_needed: int | None
@@ -115,6 +141,8 @@ class Spares(Dated):
     binomial_exceeded: float | None
     backtest: list[Backtest]
     backtest_starts_at: str | None
+    # When each day of the backtest starts. They skip the gaps.
+    backtest_days: list[str]
     # The most nodes down on each day of the backtest.
     daily_peak_down: list[int]
 
@@ -266,6 +294,14 @@ class Audit(Dated):
     finding_count: int
 
 
+class JobSpares(TypedDict):
+    spares: int
+    # The chance that they last until the job's time limit.
+    suffice: float
+    cost_gpu_hours_a_day: float
+    saved_gpu_hours_a_day: float
+
+
 class Plan(TypedDict):
     gpus: int
     nodes: int
@@ -280,6 +316,9 @@ class Plan(TypedDict):
     lost_gpu_hours_a_day: float
     spares: int
     spares_assume: str
+    # The value for `trainkeep supervise --spares` with the largest net gain, and some others.
+    job_spares: JobSpares
+    job_spares_options: list[JobSpares]
     warnings: list[str]
     inputs: dict[str, float]
     sources: dict[str, str]

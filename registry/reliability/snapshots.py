@@ -10,17 +10,21 @@ from datetime import datetime, timedelta
 from typing import Any, TypeVar, cast
 
 from django.db import transaction
+from django.db.models import Min
 from django.utils import timezone
 
-from kb.models.fleet import Fleet
+from kb.models.fleet import Fleet, Node
 from kb.models.run import Run
+from registry.models.attempt import Attempt
 from registry.models.checkpoint import Checkpoint, Status
 from registry.models.snapshot import Change, FleetSnapshot, RunSnapshot
-from registry.reliability import ettr, schemas
-from registry.reliability.audit import audit_fleet, audit_run
+from registry.reliability import schemas, units
+from registry.reliability.audit import audit_fleet, audit_period, audit_run
 from registry.reliability.interval import trusted_node_mtbf
-from registry.reliability.mtbf import faults_by_node, fleet_reliability
+from registry.reliability.mtbf import faults_by_node, fleet_reliability, node_reliability
+from registry.reliability.observed import MOST_LISTED
 from registry.reliability.outages import read_outages
+from registry.reliability.period_runs import read_period_runs
 from registry.reliability.run_records import read_run
 from registry.reliability.runs import compute_run, compute_runs, settings_of
 from registry.reliability.spares import spare_advice
@@ -59,20 +63,36 @@ def current_ettr(
     fleet: Fleet, since: datetime | None = None, until: datetime | None = None
 ) -> schemas.FleetEttr:
     if since or until:
-        return ettr.fleet_ettr_between(fleet, since, until)
+        return read_period_runs(fleet, since, until).ettr
     return _current(fleet, Part.ETTR, lambda: compute_runs(fleet, None).ettr)
+
+
+def current_node(
+    node: Node, since: datetime | None = None, until: datetime | None = None
+) -> schemas.NodeReliability:
+    """Only when its fleet was observed comes from a snapshot, as that reads all of its records."""
+    snapshot = _trusted(node.fleet, Part.RELIABILITY)
+    listed = snapshot.data["observed"] if snapshot else []
+    spans = [(units.read_iso(each["since"]), units.read_iso(each["until"])) for each in listed]
+    return node_reliability(node, since, until, spans if 0 < len(spans) < MOST_LISTED else None)
 
 
 def current_interval(run: Run) -> schemas.IntervalAdvice:
     return cast(schemas.IntervalAdvice, _current_run(run).interval)
 
 
-def current_audit(fleet: Fleet) -> schemas.Audit:
+def current_audit(
+    fleet: Fleet, since: datetime | None = None, until: datetime | None = None
+) -> schemas.Audit:
     """Compute the audit afresh.
 
     It is never taken from a snapshot, because it reads policies, drills and checks, which send no
     signal.
     """
+    if since or until:
+        reliability = current_reliability(fleet, since, until)
+        period = read_period_runs(fleet, since, until)
+        return audit_period(reliability, period, lambda: current_spares(fleet))
     reliability = current_reliability(fleet)
     runs = compute_runs(fleet, trusted_node_mtbf(reliability))
     return audit_fleet(fleet, reliability, current_spares(fleet), runs.snapshots)
@@ -87,12 +107,18 @@ def _current_run(run: Run) -> RunSnapshot:
 
 
 def _current(fleet: Fleet, part: str, compute: Callable[[], Metrics]) -> Metrics:
+    snapshot = _trusted(fleet, part)
+    return cast(Metrics, snapshot.data) if snapshot else compute()
+
+
+def _trusted(fleet: Fleet, part: str) -> FleetSnapshot | None:
+    """The snapshot, if it includes every committed write."""
     changes = Change.objects.filter(fleet_id=fleet.pk)
     if part != Part.ETTR:
         changes = changes.filter(outages=True)
     # Asked first: a refresh that ends in between removes changes only as it stores the snapshot.
     if changes.exists():
-        return compute()
+        return None
     snapshot = stored(fleet, part).get(part)
     if (
         snapshot is None
@@ -100,15 +126,16 @@ def _current(fleet: Fleet, part: str, compute: Callable[[], Metrics]) -> Metrics
         or snapshot.basis != _basis(fleet)
         or (part == Part.ETTR and _unannounced_saves(fleet, snapshot.computed_at))
     ):
-        return compute()
-    return cast(Metrics, snapshot.data)
+        return None
+    return snapshot
 
 
 def _basis(fleet: Fleet) -> str:
     return request_digest(
         {
             **settings_of(fleet),
-            "ends": fleet.history_ends_at,
+            "spans": list(fleet.spans.order_by("pk").values_list("since", "until")),
+            "first_job": Attempt.objects.filter(run__fleet=fleet).aggregate(at=Min("started_at")),
             "sizes": list(fleet.sizes.order_by("since").values_list("since", "nodes")),
             "nodes": fleet.nodes.count(),
             # An incident that moves to another fleet signals only its new fleet.

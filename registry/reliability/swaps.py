@@ -5,7 +5,7 @@ import uuid
 from django.core.exceptions import ValidationError
 
 from kb import incidents
-from kb.fleet import nodes
+from kb.fleet import nodes, repairs
 from kb.models.fleet import Fleet, Node
 from kb.models.incident import Incident
 from registry.models.swap import Swap
@@ -32,15 +32,33 @@ def swap_in_spare(
         current = Incident.objects.select_related("fleet").get(id=incident.id)
         if current.status not in Incident.STANDING:
             raise Conflict(f"The incident is {current.status}.")
-        failed = _node_to_swap(current, node)
-        fresh = _ready_spare(current.fleet, spare, other_than=failed.name)
-        reason = f"Swapped {fresh.name} in for {failed.name}."
-        nodes.set_state(fresh, Node.State.IN_SERVICE, actor=actor, reason=reason)
-        if failed.assigned_state not in (Node.State.QUARANTINED, Node.State.RETIRED):
-            nodes.set_state(failed, Node.State.IN_REPAIR, actor=actor, reason=reason)
-        incidents.add_note(current, reason, actor=actor)
-        incidents.update_incident(current, actor=actor, remedy=Incident.Remedy.SWAP)
-        return _record(current.fleet, current, failed, fresh, actor, id, digest)
+        return _swap(current, _node_to_swap(current, node), spare, actor, id, digest)
+
+    return create_once(Swap, id, digest, create)
+
+
+def swap_out_node(
+    node: Node,
+    *,
+    spare: str | None = None,
+    reason: str = "",
+    actor: str,
+    id: uuid.UUID | None = None,
+) -> tuple[Swap, bool]:
+    """The same from the node's side: on the incident that it is down for, or else on a new one."""
+    digest = request_digest({"node": node.name, "spare": spare, "reason": reason})
+
+    def create() -> Swap:
+        lock_history()
+        node.refresh_from_db()
+        if node.state == Node.State.RETIRED:
+            raise Conflict(f"{node.name} is retired. Put a spare in service from its own page.")
+        if node.assigned_state != Node.State.QUARANTINED:
+            nodes.set_state(node, Node.State.IN_REPAIR, actor=actor, reason=reason)
+        incident = repairs.outage_for_repair(node, actor=actor, reason=reason)
+        if earlier := incident.swaps.filter(node=node).first():
+            raise Conflict(f"{earlier.spare} was already swapped in for {node.name}.")
+        return _swap(incident, node, spare, actor, id, digest)
 
     return create_once(Swap, id, digest, create)
 
@@ -67,6 +85,24 @@ def rotate_spare(
         return _record(fleet, None, resting, fresh, actor, id, digest)
 
     return create_once(Swap, id, digest, create)
+
+
+def _swap(
+    incident: Incident,
+    failed: Node,
+    spare: str | None,
+    actor: str,
+    id: uuid.UUID | None,
+    digest: str,
+) -> Swap:
+    fresh = _ready_spare(failed.fleet, spare, other_than=failed.name)
+    reason = f"Swapped {fresh.name} in for {failed.name}."
+    nodes.set_state(fresh, Node.State.IN_SERVICE, actor=actor, reason=reason)
+    if failed.assigned_state not in (Node.State.QUARANTINED, Node.State.RETIRED):
+        nodes.set_state(failed, Node.State.IN_REPAIR, actor=actor, reason=reason)
+    incidents.add_note(incident, reason, actor=actor)
+    incidents.update_incident(incident, actor=actor, remedy=Incident.Remedy.SWAP)
+    return _record(failed.fleet, incident, failed, fresh, actor, id, digest)
 
 
 def _node_to_swap(incident: Incident, name: str | None) -> Node:

@@ -29,6 +29,8 @@ def tally_run(
         # What no fault caused goes under its own name, so that the causes add up to the loss.
         tally["by_cause"][label.cause or label.bucket] += weighted
         _blame_nodes(tally["by_node"], records, label, weighted)
+        if label.incident:
+            tally["by_incident"][label.incident] += weighted
         if label.bucket in _RECOVERY_BUCKETS and label.cause not in _NOT_FAILURES:
             tally["counts"]["recovery_seconds"] += length
 
@@ -61,7 +63,7 @@ def tally_run(
         ),
         checkpoints=len(saves),
         timed_saves=sum(save.blocking > 0 for save in saves) if records.attempts else 0,
-        incidents=sum(since <= (i.occurred_at or 0) < until for i in records.incidents),
+        incidents=sum(since <= (i.occurred_at or 0) < until for i in records.own_incidents),
     )
     return {name: dict(table) for name, table in tally.items()}
 

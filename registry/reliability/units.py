@@ -23,6 +23,10 @@ def iso(time: float) -> str:
     return datetime.fromtimestamp(time, UTC).isoformat().replace("+00:00", "Z")
 
 
+def read_iso(text: str) -> float:
+    return datetime.fromisoformat(text).timestamp()
+
+
 def per(value: float | None, unit: float) -> float | None:
     return None if value is None else value / unit
 

@@ -10,9 +10,11 @@ from registry.rules.resume import Outcome
 @dataclass(frozen=True)
 class Skipped:
     checkpoint: Checkpoint
-    # A status, "tainted", "drill_failed", "base_unusable" or "overridden".
+    # A status, "tainted", "drill_failed", "base_unusable", "weights_only" or "overridden".
     reason: str
     detail: str
+    # It is corrupt only by findings that a person may accept.
+    only_likely: bool = False
 
 
 @dataclass(frozen=True)
@@ -25,11 +27,13 @@ class Restore:
 
 @dataclass(frozen=True)
 class AwaitingConfirmation:
-    """A rollback that is too long to make unattended, and the incidents that call for it."""
+    """A rollback that is too long to make unattended, and any incidents that call for it."""
 
     incidents: list[Incident]
     rollback_hours: float
     gpu_hours: float
+    # Where it would lead. None for step 0.
+    fallback: Checkpoint | None = None
 
 
 @dataclass
@@ -51,6 +55,11 @@ class Resume:
     abandoned: Checkpoint | None = None
     warnings: list[str] = field(default_factory=list)
     awaiting_confirmation: AwaitingConfirmation | None = None
+
+    @property
+    def doubted(self) -> Skipped | None:
+        """The newest checkpoint that was skipped for damage that is only likely."""
+        return next((each for each in self.skipped if each.only_likely), None)
 
     def use(self, sources: list[tuple[Checkpoint, Copy]]) -> None:
         """Resume from the last of these, which builds on the others."""

@@ -3,6 +3,7 @@
 import uuid
 from collections.abc import Iterator
 from datetime import datetime
+from functools import cache
 
 from django.db.models import Exists, OuterRef, Q, QuerySet
 
@@ -14,6 +15,9 @@ from registry.models.taint import Taint, TaintScope
 from registry.resume.answer import Skipped
 from registry.resume.usability import Allocation, Unusable
 from registry.rules.resume import Candidate, Cost
+from registry.verification.criteria import accepted_keys, has_full_saves
+from trainkeep.checkpointing.resume import FAST_COPY
+from trainkeep.verify.basis import is_accepted
 
 MAX_SKIPPED = 500
 UNCONFIRMED = Q(incident__taint_scope__automatic=True) & ~Q(
@@ -31,6 +35,9 @@ class Candidates:
         self.skipped_more = False
         # The copies to read for the last usable candidate.
         self.sources: list[tuple[Checkpoint, Copy]] = []
+        # A lineage may pass through several runs.
+        self._has_full_saves = cache(has_full_saves)
+        self._accepted_keys = cache(accepted_keys)
 
     def __iter__(self) -> Iterator[Candidate[Checkpoint]]:
         behind = Cost()
@@ -60,24 +67,65 @@ class Candidates:
 
     def _judge(self, checkpoint: Checkpoint, behind: Cost) -> Candidate[Checkpoint]:
         try:
-            self.sources = self._allocation.sources(checkpoint)
+            sources = self._allocation.sources(checkpoint)
+            self._require_full(checkpoint)
+            _require_sound_past(*sources[-1])
         except Unusable as problem:
-            if len(self.skipped) < MAX_SKIPPED:
-                self.skipped.append(Skipped(checkpoint, problem.reason, problem.detail))
-            else:
-                self.skipped_more = True
-            unconfirmed = (
-                problem.reason == "tainted"
-                and not checkpoint.surely_tainted  # type: ignore[attr-defined]
-                and checkpoint.drill != DrillState.FAILED
-            )
-            return Candidate(checkpoint, behind, problem.reason, unconfirmed)
+            return self._skip(checkpoint, behind, problem)
+        self.sources = sources
         return Candidate(checkpoint, behind)
+
+    def _require_full(self, checkpoint: Checkpoint) -> None:
+        if checkpoint.has_optimizer is False and self._has_full_saves(checkpoint.run_id):
+            detail = "It holds only weights, and the run has saves with the optimizer's state."
+            raise Unusable("weights_only", detail)
+
+    def _skip(
+        self, checkpoint: Checkpoint, behind: Cost, problem: Unusable
+    ) -> Candidate[Checkpoint]:
+        is_condemned = (
+            checkpoint.surely_tainted  # type: ignore[attr-defined]
+            or checkpoint.drill == DrillState.FAILED
+        )
+        only_likely = problem.only_likely and not is_condemned
+        reason, detail = problem.reason, problem.detail
+        if only_likely and not checkpoint.tainted and self._is_accepted(checkpoint):
+            # So that a start which follows the acceptance at once waits for the new verdict.
+            reason, detail = (
+                Status.PENDING,
+                "Its findings were accepted. It is being verified again.",
+            )
+        if len(self.skipped) < MAX_SKIPPED:
+            can_be_accepted = only_likely and reason == Status.CORRUPT
+            self.skipped.append(Skipped(checkpoint, reason, detail, can_be_accepted))
+        else:
+            self.skipped_more = True
+        unconfirmed = reason == "tainted" and not is_condemned
+        return Candidate(checkpoint, behind, reason, unconfirmed, only_likely)
+
+    def _is_accepted(self, checkpoint: Checkpoint) -> bool:
+        accepted = self._accepted_keys(checkpoint.run_id)
+        errors = (each for each in checkpoint.findings if each["severity"] == "error")
+        return all(is_accepted(each, accepted) for each in errors)
 
     def _cost(self, attempt: Attempt, since: datetime, until: datetime) -> Cost:
         hours = max((until - since).total_seconds(), 0) / 3600
         gpus = attempt.gpu_count(self._run.fleet.gpus_per_node) if hours else 0
         return Cost(hours, hours * gpus)
+
+
+def _require_sound_past(checkpoint: Checkpoint, copy: Copy) -> None:
+    """No worker can read a save in the fast tier, so it goes by the last one that was read."""
+    if (
+        not (copy.hosts and FAST_COPY in checkpoint.metadata)
+        or checkpoint.has_optimizer is not None
+    ):
+        return
+    read = Q(bad_contents=True) | Q(has_optimizer__isnull=False)
+    earlier = checkpoint.attempt.checkpoints.filter(read, step__lt=checkpoint.step)
+    if (last := earlier.order_by("-step").first()) and last.bad_contents:
+        detail = f"No worker has read it, and it was trained from {last}, which is corrupt."
+        raise Unusable("base_unusable", detail)
 
 
 def _hopeful(rows: QuerySet[Checkpoint]) -> Iterator[Checkpoint]:

@@ -13,6 +13,7 @@ from registry.models.attempt import AttemptNode
 from registry.models.checkpoint import Checkpoint
 from registry.models.policy import RunPolicy
 from registry.models.taint import Taint
+from registry.notifications import how_to_accept
 from registry.policies import policy_of, standing_override
 from registry.resume.answer import AwaitingConfirmation, Restore, Resume, Skipped
 from registry.resume.candidates import MAX_SKIPPED, UNCONFIRMED, Candidates
@@ -86,25 +87,34 @@ def _follow_lineage(run: Run, allocation: Allocation, answer: Resume) -> None:
     if decision.checkpoint:
         answer.use(candidates.sources)
     elif decision.awaiting:
-        _await_confirmation(run, decision.awaiting, answer)
+        _await_confirmation(run, decision.awaiting, decision.fallback, answer)
     elif decision.outcome == Outcome.EMPTY and run.checkpoints.exists():
         answer.outcome = Outcome.UNSAFE
+    if answer.doubted:
+        answer.warnings.append(how_to_accept(answer.doubted.checkpoint))
 
 
-def _await_confirmation(run: Run, rollback: Cost, answer: Resume) -> None:
+def _await_confirmation(
+    run: Run, rollback: Cost, fallback: Checkpoint | None, answer: Resume
+) -> None:
     skipped = [each.checkpoint.id for each in answer.skipped]
     reasons = Taint.objects.filter(
         UNCONFIRMED, Q(checkpoint__in=skipped) | Q(checkpoint__run=run)
     ).values("incident")
     incidents = list(Incident.objects.filter(id__in=reasons).order_by("-occurred_at"))
     answer.awaiting_confirmation = AwaitingConfirmation(
-        incidents, rollback.hours, rollback.gpu_hours
+        incidents, rollback.hours, rollback.gpu_hours, fallback
     )
     titles = ", ".join(f"“{incident.title}”" for incident in incidents)
+    choice = (
+        f"confirm the taint of {titles}, or dismiss it"
+        if incidents
+        else f"accept the findings, or choose {fallback} as the resume point"
+    )
     answer.warnings.append(
         f"Resuming from a safe checkpoint would undo {rollback.hours:,.1f} hours of training "
         f"({rollback.gpu_hours:,.1f} GPU-hours). That is too much to do unattended: someone on "
-        f"call has to confirm the taint of {titles}, or dismiss it."
+        f"call has to {choice}."
     )
 
 

@@ -20,5 +20,8 @@ def refresh_state(run_id: int) -> None:
         state.save()
     if previous != answer.outcome:
         notifications.tell_of_unsafe_run(run, answer.outcome)
-    for incident in answer.awaiting_confirmation.incidents if answer.awaiting_confirmation else ():
+    waiting = answer.awaiting_confirmation
+    if waiting and waiting.fallback and not waiting.incidents:
+        notifications.tell_of_waiting_rollback(run, waiting.fallback, answer.warnings)
+    for incident in waiting.incidents if waiting else ():
         notifications.tell_of_waiting_taint(incident, incident.taint_scope)

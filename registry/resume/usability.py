@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from registry.models.checkpoint import UNDECIDED, Checkpoint, Copy, DrillState, Status, Tier
 from registry.resume.presence import first_present
+from trainkeep.verify.basis import is_only_likely
 
 _NEAREST_FIRST = list(Tier)
 _MAX_TWINS = 50
@@ -18,9 +19,10 @@ _DETAILS = {
 
 
 class Unusable(Exception):
-    def __init__(self, reason: str, detail: str) -> None:
+    def __init__(self, reason: str, detail: str, *, only_likely: bool = False) -> None:
         self.reason = reason
         self.detail = detail
+        self.only_likely = only_likely
 
 
 @dataclass(frozen=True)
@@ -49,7 +51,7 @@ class Allocation:
         is_unread = checkpoint.status == Status.PENDING
         twins = [] if is_unread else list(filter(self._reaches, _sound_copies_of_twins(checkpoint)))
         try:
-            usable = self._usable_copies(checkpoint)
+            usable = self.usable_copies(checkpoint)
         except Unusable:
             if not twins:
                 raise
@@ -57,7 +59,8 @@ class Allocation:
         copy = first_present([*sorted(usable, key=self._rank), *sorted(twins, key=self._rank)])
         return copy.checkpoint, copy
 
-    def _usable_copies(self, checkpoint: Checkpoint) -> list[Copy]:
+    def usable_copies(self, checkpoint: Checkpoint) -> list[Copy]:
+        """Its own sound copies within reach. Raises Unusable."""
         self._require_safe(checkpoint)
         trusted = [Status.VERIFIED]
         if self.accept_pending and checkpoint.file_count:
@@ -75,8 +78,7 @@ class Allocation:
     def _require_safe(self, checkpoint: Checkpoint) -> None:
         status = Status(checkpoint.status)
         if status == Status.CORRUPT:
-            errors = [each for each in checkpoint.findings if each["severity"] == "error"]
-            raise Unusable(status, _describe(errors[0]) if errors else _DETAILS[status])
+            raise _corrupt(checkpoint)
         if status in (Status.MISSING, Status.DELETED):
             raise Unusable(status, _DETAILS[status])
         if checkpoint.tainted:
@@ -116,6 +118,13 @@ def _sound_copies_of_twins(checkpoint: Checkpoint) -> list[Copy]:
         checkpoint__in=list(twins.values_list("id", flat=True)[:_MAX_TWINS])
     )
     return [copy for copy in copies.defer("versions", "findings") if copy.status == Status.VERIFIED]
+
+
+def _corrupt(checkpoint: Checkpoint) -> Unusable:
+    errors = [each for each in checkpoint.findings if each["severity"] == "error"]
+    if not errors:
+        return Unusable(Status.CORRUPT, _DETAILS[Status.CORRUPT])
+    return Unusable(Status.CORRUPT, _describe(errors[0]), only_likely=is_only_likely(errors))
 
 
 def _describe(finding: dict[str, str]) -> str:

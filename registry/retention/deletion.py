@@ -15,6 +15,7 @@ from registry.checkpoints.compaction import compact_soon
 from registry.checkpoints.status import set_copy_status
 from registry.models.checkpoint import Checkpoint, Copy, Status
 from registry.policies import policy_of
+from registry.replication.choosing import kept_copies
 from registry.retention.claims import unclaimed
 from registry.retention.planning import STORED, plan
 from registry.rules.retention import MIN_KEPT
@@ -31,6 +32,8 @@ class Removal:
 
     changed: list[str] = field(default_factory=list)
     claimed: list[str] = field(default_factory=list)
+    # Deleted, but the bucket holds on to their versions.
+    versioned: list[str] = field(default_factory=list)
 
 
 def runs_with_surplus() -> QuerySet[Run]:
@@ -57,10 +60,10 @@ def enforce(run: Run) -> int:
     dropped = {each.id for each in surplus} if policy.delete_enabled else set()
     # Without versions, nothing says that the files there are the ones that were registered.
     known = readable_copies().filter(checkpoint__run=run).exclude(versions={})
-    deleted = 0
+    deleted, spared = 0, kept_copies(policy)
     for copy in known.defer("versions", "findings"):
         due = copy.delete_after
-        if copy.checkpoint_id not in dropped:
+        if copy.checkpoint_id not in dropped or copy.id in spared:
             due = None
         elif due is None:
             due = now + timedelta(seconds=policy.grace_seconds)
@@ -91,8 +94,7 @@ def delete_files(copy: Copy) -> Removal:
         described = {file.path for file in written.files} if written else None
         if described == registered - {MANIFEST_NAME} and not claimed:
             paths.append(MANIFEST_NAME)
-    location.delete(paths)
-    return Removal(claimed=claimed)
+    return Removal(claimed=claimed, versioned=location.delete(paths))
 
 
 def record_removal(copy: Copy, removal: Removal) -> None:
@@ -112,7 +114,13 @@ def record_removal(copy: Copy, removal: Removal) -> None:
                 f"Retired {copy.uri}, and left {_some(removal.claimed)} there, "
                 "which another checkpoint has registered too."
             )
-        detail = text if removal.claimed else "Deleted by retention."
+        if removal.versioned:
+            text += (
+                f" That freed no space for {_some(removal.versioned)}: the bucket keeps versions, "
+                "and does not let trainkeep remove them. Allow s3:ListBucketVersions and "
+                "s3:DeleteObjectVersion, or expire old versions with a lifecycle rule."
+            )
+        detail = text if removal.claimed or removal.versioned else "Deleted by retention."
         set_copy_status(copy, Status.DELETED, detail, revive=True)
         compact_soon()
     pins.record(copy.checkpoint, kind, text, actor="retention")

@@ -10,11 +10,14 @@ from django.db.models import Q, QuerySet
 from django.utils import timezone
 
 from kb.models.run import Run
+from registry.aliases.keeping import Aliased, named_by_aliases
 from registry.history import lineage
 from registry.models.attempt import Attempt
 from registry.models.checkpoint import GONE, UNDECIDED, Checkpoint, Copy, Hold, Status, Tier
 from registry.models.policy import RunPolicy
 from registry.policies import policy_of, standing_override
+from registry.replication.choosing import kept_only_there
+from registry.retention.usage import store_summary
 from registry.rules import retention as rules
 from trainkeep.verify.basis import proves_damage
 from trainkeep_site.core import installation
@@ -34,7 +37,8 @@ class Plan:
     awaiting_release: list[Checkpoint] = field(default_factory=list)
     # The safe ones on the lineage, on which the run can fall back.
     counted: list[Checkpoint] = field(default_factory=list)
-    # The ids of the safe ones that something uses, or that a finished attempt ended with.
+    # The ids of the safe ones that something uses, or that a finished attempt ended with, and of
+    # those that an alias names.
     needed: set[uuid.UUID] = field(default_factory=set)
     # How far back from its newest safe checkpoint the run can still roll.
     horizon_seconds: float | None = None
@@ -44,15 +48,15 @@ def plan(run: Run, *, store_dates: bool = False) -> Plan:
     """Build the run's retention plan.
 
     A checkpoint "counts" if the run could fall back on it. With `store_dates`, this also records
-    which checkpoints have stopped or begun counting.
+    which checkpoints have stopped or begun counting, and the bytes that the plan would free.
 
     Until that is recorded, a checkpoint is taken to have stopped counting just now.
     """
     stored = run.checkpoints.filter(status__in=STORED).defer("findings", "metadata")
     checkpoints = {each.id: each for each in stored.order_by(*Checkpoint.NEWEST_FIRST)}
-    policy = policy_of(run)
+    policy, aliased = policy_of(run), named_by_aliases(run)
     decision = rules.decide(
-        _saves(run, checkpoints),
+        _saves(run, checkpoints, aliased),
         _lineage(run, checkpoints),
         _attempts(run, checkpoints),
         now=timezone.now(),
@@ -62,25 +66,30 @@ def plan(run: Run, *, store_dates: bool = False) -> Plan:
     if store_dates:
         _store_dates(checkpoints, decision)
 
-    reasons = decision.keep
+    reasons = kept_only_there(policy) | decision.keep
     if not installation.is_active():
         reasons = dict.fromkeys(decision.delete, "this installation is not activated") | reasons
     rows = checkpoints.values()
-    return Plan(
+    found = Plan(
         keep=[(each, reasons[each.id]) for each in rows if each.id in reasons],
         delete=[each for each in rows if each.id not in reasons],
         awaiting_release=[each for each in rows if each.id in decision.awaiting_release],
         counted=[checkpoints[key] for key in decision.counted if isinstance(key, uuid.UUID)],
-        needed={each.id for each in rows if each.id in decision.needed},
+        needed={
+            each.id for each in rows if each.id in decision.needed or each.id in aliased.chosen
+        },
         horizon_seconds=decision.horizon_seconds,
     )
+    if store_dates:
+        store_summary(run, found.delete)
+    return found
 
 
-def _saves(run: Run, checkpoints: _Checkpoints) -> list[rules.Save]:
+def _saves(run: Run, checkpoints: _Checkpoints, aliased: Aliased) -> list[rules.Save]:
     shared = Copy.objects.filter(hosts={}).exclude(tier=Tier.MEMORY)
     copies = _pointing_at(checkpoints, shared.values_list("checkpoint", "status"), "checkpoint")
     durable = {key for key, status in copies if status == Status.VERIFIED}
-    unproven, in_use = _unproven(checkpoints), _in_use(run, checkpoints)
+    unproven, in_use = _unproven(checkpoints), aliased.chosen | _in_use(run, checkpoints)
     gone = run.checkpoints.filter(released=True, status__in=GONE).defer("findings", "metadata")
     return [
         rules.Save(
@@ -98,6 +107,7 @@ def _saves(run: Run, checkpoints: _Checkpoints) -> list[rules.Save]:
             contents=each.contents or f"{each.step} {each.uri}",
             base=each.base_id,
             in_use=in_use.get(each.id, ""),
+            aliased=aliased.built_in.get(each.id, ""),
             released=each.released,
             uncounted_since=each.uncounted_since,
         )

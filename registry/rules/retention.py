@@ -51,8 +51,10 @@ class Save:
     # Equal for the same files registered twice. Empty if unknown.
     contents: str = ""
     base: Hashable | None = None
-    # Why it must stay whatever else holds: "pinned", a drill, a fork, an override.
+    # Why it must stay whatever else holds: "pinned", a drill, a fork, an override, an alias.
     in_use: str = ""
+    # A built-in alias names it. This is given as the reason only where there is no other.
+    aliased: str = ""
     # A person has allowed retention to delete it under the ordinary rules.
     released: bool = False
     # From the last `Decision.uncounted_since`.
@@ -139,6 +141,7 @@ def decide(
     keep |= dict.fromkeys(unchecked, "not yet verified")
     keep |= until_released
     keep |= {key: save.in_use for key, save in stored.items() if save.in_use}
+    keep = {key: save.aliased for key, save in stored.items() if save.aliased} | keep
     _keep_bases(stored, keep)
     _keep_copies(stored, keep)
 

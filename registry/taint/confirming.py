@@ -5,6 +5,7 @@ from django.db import transaction
 from kb.incidents import confirm_incident
 from kb.models.incident import Incident
 from kb.models.run import Run
+from kb.notifications import paging
 from registry import follow_ups
 from registry.models.policy import RunEvent
 from registry.models.taint import TaintScope
@@ -25,6 +26,7 @@ def confirm(incident: Incident, *, actor: str) -> TaintScope:
     if scope.approval == Approval.WAITING or scope.unconfirmed:
         scope.approval, scope.confirmed_by = Approval.CONFIRMED, actor
         scope.save()
+        paging.resolve(f"taint_waiting:{incident.id}")
         derive(confirm_incident(incident, actor=actor))
         scope.refresh_from_db()
         text = f"Confirmed the taint of “{incident.title}”: {scope.gpu_hours:,.1f} GPU-hours."

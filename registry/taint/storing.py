@@ -9,6 +9,7 @@ from kb.incidents import add_note
 from kb.models.incident import Incident
 from kb.models.run import Run
 from registry import follow_ups
+from registry.checkpoints import metrics
 from registry.models.checkpoint import Checkpoint
 from registry.models.taint import Taint
 from trainkeep_site.core import authority
@@ -44,6 +45,7 @@ def store_taint(incident: Incident, *, added: set[uuid.UUID], lifted: set[uuid.U
     for batch in batched(added | lifted):
         changed = Checkpoint.objects.filter(id__in=batch)
         changed.update(tainted=Exists(Taint.objects.filter(checkpoint=OuterRef("pk"))))
+        metrics.follow_safety(batch)
         run_ids.update(changed.values_list("run", flat=True))
     runs = Run.objects.in_bulk(run_ids).values()
     caller.require_runs((run.name for run in runs), "change the taint of another run")

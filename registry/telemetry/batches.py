@@ -13,6 +13,7 @@ from registry.models.attempt import Attempt
 from registry.models.telemetry import StepTimes, TelemetryBatch
 from registry.telemetry import heartbeats, slowdown_incidents
 from registry.telemetry.episodes import Episodes
+from registry.telemetry.loss_curves import add_losses
 from registry.telemetry.rounds import Rounds
 from registry.telemetry.summary import Summary
 from trainkeep.reliability.stragglers import SLOW_RATIO
@@ -34,12 +35,14 @@ def receive_batch(
     phase: str = "training",
     step: int | None = None,
     ranks: list[dict[str, Any]] | None = None,
+    losses: list[list[Any]] | None = None,
+    interval_seconds: float | None = None,
 ) -> tuple[TelemetryBatch, bool]:
     """Count a heartbeat, and leave the step times to a worker. Returns whether it is new."""
-    digest = request_digest({"of": [attempt.id, sent_at, phase, step, ranks]})
+    digest = request_digest({"of": [attempt.id, sent_at, phase, step, ranks, *(losses or ())]})
     timed = [rank for rank in ranks or [] if rank["steps"]]
     latest = [rank["steps"][-1] for rank in timed]
-    longest = max((compute + wait for _, compute, wait in latest), default=None)
+    longest = max((compute + wait for _, compute, wait in latest), default=interval_seconds)
 
     def create() -> TelemetryBatch:
         now = timezone.now()
@@ -49,6 +52,8 @@ def receive_batch(
         starts.note_sign_of_life(attempt, sent, actor=SYSTEM_ACTOR)
         if authority.current().runs is not None and not attempt.limited_token:
             Attempt.objects.filter(id=attempt.id).update(limited_token=True)
+        if losses:
+            add_losses(attempt, losses)
         if timed:
             jobs.enqueue("roll_up_telemetry", key=str(attempt.id))
         return TelemetryBatch.objects.create(
@@ -80,9 +85,10 @@ def roll_up(attempt: Attempt, writing: Callable[[], AbstractContextManager[None]
         for batch in batches:
             for closed in rounds.add(batch.ranks, batch.sent_at.timestamp(), attempt.world_size):
                 summary.add(closed)
-                episodes.add(closed, rounds.recent, rounds.nodes, slow_ratio)
+                episodes.add(closed, rounds.recent, rounds.nodes, slow_ratio, rounds.sample)
         times.ranks = summary.slowest_ranks(rounds.recent, rounds.nodes) or times.ranks
-        times.rank_count, times.updated_at = len(rounds.nodes), timezone.now()
+        times.rank_count = (rounds.sample and attempt.world_size) or len(rounds.nodes)
+        times.updated_at = timezone.now()
         with writing(), authority.acting_as(sender):
             slowdown_incidents.file_episodes(attempt, episodes.take_news())
             times.working = {

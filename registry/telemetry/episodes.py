@@ -1,6 +1,7 @@
 """Stretches in which a job went on but lost time, to a slow node or to waiting for data."""
 
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypedDict
 
@@ -44,10 +45,16 @@ class Episodes:
     waiting: list[dict[str, Any]] = field(default_factory=list)
 
     def add(
-        self, closed: Round, recent: list[Round], nodes: dict[str, str], slow_ratio: float
+        self,
+        closed: Round,
+        recent: list[Round],
+        nodes: dict[str, str],
+        slow_ratio: float,
+        sample: Sequence[str] = (),
     ) -> None:
         """Judge the round that has just closed, the last of `recent`."""
-        going_on = self._follow_slow_nodes(recent, nodes, slow_ratio) | self._follow_waits(closed)
+        going_on = self._follow_slow_nodes(recent, nodes, slow_ratio, sample)
+        going_on |= self._follow_waits(closed)
         for key, episode in list(self.current.items()):
             if key not in going_on and closed["at"] - episode["last"] >= _QUIET_SECONDS:
                 episode["over"] = True
@@ -59,13 +66,18 @@ class Episodes:
         return [*ended, *self.current.values()]
 
     def _follow_slow_nodes(
-        self, recent: list[Round], nodes: dict[str, str], slow_ratio: float
+        self, recent: list[Round], nodes: dict[str, str], slow_ratio: float, sample: Sequence[str]
     ) -> set[str]:
         slow: dict[str, list[Straggler[str]]] = {}
         for straggler in find_stragglers([one["compute"] for one in recent], slow_ratio):
             place = nodes[straggler.rank] or f"rank {straggler.rank}"
             slow.setdefault(f"fail_slow:{place}", []).append(straggler)
-        if len(slow) > max(_MOST_NODES, _MOST_NODES_SHARE * len(set(nodes.values()))):
+        share = len(slow) / max(1, len(set(nodes.values())))
+        if sample:  # The other ranks report because they are slow, so they say nothing of a share.
+            share = sum(one.rank in sample for found in slow.values() for one in found) / len(
+                sample
+            )
+        if len(slow) > _MOST_NODES and share > _MOST_NODES_SHARE:
             slow = {key: found for key, found in slow.items() if key in self.current}
 
         for key, episode in self.current.items():

@@ -9,6 +9,7 @@ from django.utils import timezone
 from kb.fleet.budgets import FleetBudgets
 from kb.incidents import dismiss_incident, report_fault, stamp_recovery
 from kb.incidents.timeline import is_untouched
+from kb.models.fleet import Fleet
 from kb.models.incident import Incident
 from registry.models.attempt import Attempt
 from registry.models.telemetry import Heartbeat, Uptime
@@ -65,36 +66,42 @@ def file_hangs() -> None:
     watched = Heartbeat.objects.filter(attempt__ended_at=None, hang=None).select_related(
         "attempt__run__fleet"
     )
-    budgets: dict[int, float] = {}
+    deadlines: dict[int, dict[str, float]] = {}
     for beat in watched:
         fleet = beat.attempt.run.fleet
-        if fleet.id not in budgets:
-            budgets[fleet.id] = _budget(beat)
+        if fleet.id not in deadlines:
+            deadlines[fleet.id] = phase_deadlines(fleet)
         silence = (uptime.until - max(beat.received_at, uptime.since)).total_seconds()
-        if silence > _deadline(beat, budgets[fleet.id]):
+        if silence > _deadline(beat, deadlines[fleet.id]):
             with transaction.atomic():
                 lock_history()
                 if watched.filter(attempt=beat.attempt, received_at=beat.received_at).exists():
                     _file_hang(beat)
 
 
-def _budget(beat: Heartbeat) -> float:
-    return FleetBudgets(beat.attempt.run.fleet).for_cause("hang")["detect"]
-
-
-def _deadline(beat: Heartbeat, budget: float) -> float:
-    training = max(budget - _MARGIN_SECONDS, budget / 2, _STEPS_OF_PATIENCE * beat.step_seconds)
-    settings = config()
-    long_phases: dict[str, float] = {
+def phase_deadlines(fleet: Fleet) -> dict[str, float]:
+    """For how many seconds a job with quick steps may be silent in each phase."""
+    budget, settings = FleetBudgets(fleet).for_cause("hang")["detect"], config()
+    return {
+        Heartbeat.Phase.TRAINING: max(budget - _MARGIN_SECONDS, budget / 2),
         Heartbeat.Phase.STARTUP: settings.startup_deadline_seconds,
         Heartbeat.Phase.SAVING: settings.saving_deadline_seconds,
         Heartbeat.Phase.EVALUATING: settings.evaluating_deadline_seconds,
     }
-    return max(training, long_phases.get(beat.phase, 0))
+
+
+def _deadline(beat: Heartbeat, deadlines: dict[str, float]) -> float:
+    training = max(deadlines[Heartbeat.Phase.TRAINING], _STEPS_OF_PATIENCE * beat.step_seconds)
+    if beat.phase == Heartbeat.Phase.RUNNING:
+        # From outside a save is silent. Once one has been seen, `step_seconds` allows for it.
+        has_saved = beat.attempt.checkpoints.filter(saved_at__lt=beat.sent_at).exists()
+        return max(training, 0 if has_saved else deadlines[Heartbeat.Phase.SAVING])
+    return max(training, deadlines[beat.phase])
 
 
 def _in_time(beat: Heartbeat, sign_of_life: datetime) -> bool:
-    return (sign_of_life - beat.sent_at).total_seconds() <= _deadline(beat, _budget(beat))
+    deadline = _deadline(beat, phase_deadlines(beat.attempt.run.fleet))
+    return (sign_of_life - beat.sent_at).total_seconds() <= deadline
 
 
 def _file_hang(beat: Heartbeat) -> None:

@@ -39,6 +39,8 @@ class Rounds:
     # By round number: {"at": when it last grew, "ranks": {rank: {step: [compute, wait]}}}.
     open: dict[str, dict[str, Any]] = field(default_factory=dict)
     recent: list[Round] = field(default_factory=list)
+    # In a job too large to report every rank: those that always report. The others come and go.
+    sample: list[str] = field(default_factory=list)
 
     def add(
         self, ranks: list[dict[str, Any]], sent_at: float, world_size: int | None
@@ -48,6 +50,8 @@ class Rounds:
         for entry in ranks:
             rank = str(entry["rank"])
             self.nodes[rank] = entry.get("node") or self.nodes.get(rank, "")
+            if entry.get("role") == "sample" and rank not in self.sample:
+                self.sample.append(rank)
             for step, compute, wait in entry["steps"]:
                 self.last_steps[rank] = max(step, self.last_steps.get(rank, 0))
                 if (number := step // STEPS_PER_ROUND) >= first_open:
@@ -57,6 +61,8 @@ class Rounds:
 
         everyone = len(self.last_steps) >= (world_size or 0)
         reached = min(self.last_steps.values(), default=-1) if everyone else -1
+        if self.sample:
+            reached = min(self.last_steps.get(rank, -1) for rank in self.sample)
         for number in sorted(map(int, self.open)):
             complete = reached >= (number + 1) * STEPS_PER_ROUND - 1
             # The newest round is always still filling, however long its steps take.
@@ -66,6 +72,16 @@ class Rounds:
             closed = self._close(number)
             self.recent = [*self.recent, closed][-ROUNDS:]
             yield closed
+        if self.sample:
+            self._forget_passing_ranks()
+
+    def _forget_passing_ranks(self) -> None:
+        present = set(self.sample).union(
+            *(one["compute"] for one in self.recent), *(one["ranks"] for one in self.open.values())
+        )
+        for rank in self.nodes.keys() - present:
+            del self.nodes[rank]
+            self.last_steps.pop(rank, None)
 
     def _close(self, number: int) -> Round:
         gathered = self.open.pop(str(number))

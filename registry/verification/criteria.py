@@ -6,13 +6,13 @@ from typing import Any
 from django.db import transaction
 from django.db.models import QuerySet
 
-from kb.models.run import Run
 from registry.checkpoints import pins
 from registry.history import lineage
-from registry.models.checkpoint import Checkpoint, Copy, DrillState, Manifest, Status
+from registry.models.checkpoint import GONE, Checkpoint, Copy, DrillState, Manifest, Status
 from registry.models.policy import AcceptedFinding
 from registry.verification.queue import request_verification
 from trainkeep.manifest import FileRecord
+from trainkeep.verify.basis import is_accepted, likely_keys
 from trainkeep_site.core.errors import Conflict
 
 # These say that the bytes are not the writer's, which no operator can make harmless.
@@ -35,7 +35,7 @@ def criteria_for(copy: Copy) -> Criteria:
         expected=expected_files(checkpoint),
         baseline=Manifest.objects.get(checkpoint=ancestor).profile if ancestor else None,
         same_layout=ancestor is None or ancestor.attempt == checkpoint.attempt,
-        accepted=accepted_keys(checkpoint.run),
+        accepted=accepted_keys(checkpoint.run_id),
     )
 
 
@@ -43,18 +43,30 @@ def expected_files(checkpoint: Checkpoint) -> list[FileRecord] | None:
     return [FileRecord(**file) for file in checkpoint.manifest.files] or None
 
 
-def accepted_keys(run: Run) -> frozenset[str]:
-    return frozenset(run.accepted_findings.values_list("key", flat=True))
+def accepted_keys(run_id: int) -> frozenset[str]:
+    return frozenset(AcceptedFinding.objects.filter(run=run_id).values_list("key", flat=True))
+
+
+def has_full_saves(run_id: int) -> bool:
+    """Whether the run still has a checkpoint with an optimizer's state."""
+    full = Checkpoint.objects.filter(run=run_id, has_optimizer=True)
+    return full.exclude(status__in=GONE).exists()
 
 
 def last_good_ancestor(checkpoint: Checkpoint) -> Checkpoint | None:
-    """The nearest ancestor that was found sound. It may have been rotated away since."""
+    """The nearest ancestor that was found sound. It may have been rotated away since.
+
+    Saves of the weights alone are passed over in a run that has full ones.
+    """
     if checkpoint.base_id:
         return None
+    has_full = has_full_saves(checkpoint.run_id)
     for _, segment in zip(range(_ANCESTOR_ATTEMPTS), lineage.ancestry(checkpoint), strict=False):
         good = comparable(segment.checkpoints(), checkpoint).filter(
             step__lt=checkpoint.step, bad_contents=False, tainted=False
         )
+        if has_full:
+            good = good.exclude(has_optimizer=False)
         if ancestor := good.exclude(drill=DrillState.FAILED).first():
             return ancestor
     return None
@@ -66,23 +78,33 @@ def comparable(rows: QuerySet[Checkpoint], checkpoint: Checkpoint) -> QuerySet[C
 
 
 @transaction.atomic
-def accept_finding(checkpoint: Checkpoint, key: str, *, reason: str, actor: str) -> None:
-    """Accept a finding as harmless for the run.
+def accept_findings(
+    checkpoint: Checkpoint, key: str | None = None, *, reason: str, actor: str
+) -> list[str]:
+    """Accept a finding as harmless for the run, or with no key all that are only likely.
 
-    Checkpoints that it marked corrupt are verified again.
+    Checkpoints that they marked corrupt are verified again. Returns their keys.
     """
+    keys = [_acceptable(checkpoint, key)] if key else likely_keys(checkpoint.findings)
+    if not keys:
+        raise Conflict("This checkpoint has no finding that makes damage only likely.")
+    run = checkpoint.run
+    for new in sorted(set(keys) - accepted_keys(run.pk)):
+        AcceptedFinding.objects.create(run=run, key=new, reason=reason, actor=actor)
+        pins.record(checkpoint, "finding_accepted", f"Accepted {new}: {reason}", actor=actor)
+    for condemned in run.checkpoints.filter(status=Status.CORRUPT):
+        if any(is_accepted(each, keys) for each in condemned.findings):
+            request_verification(condemned)
+    return keys
+
+
+def _acceptable(checkpoint: Checkpoint, key: str) -> str:
     finding = next((each for each in checkpoint.findings if each["key"] == key), None)
     if finding is None:
         raise Conflict(f"This checkpoint has no finding with the key {key!r}.")
     if finding["code"] in MISMATCH_CODES:
         raise Conflict("These bytes are not the ones that were written. That cannot be accepted.")
-    if key in accepted_keys(checkpoint.run):
-        return
-    AcceptedFinding.objects.create(run=checkpoint.run, key=key, reason=reason, actor=actor)
-    pins.record(checkpoint, "finding_accepted", f"Accepted {key}: {reason}", actor=actor)
-    for condemned in checkpoint.run.checkpoints.filter(status=Status.CORRUPT):
-        if any(each["key"] == key for each in condemned.findings):
-            request_verification(condemned)
+    return key
 
 
 @transaction.atomic
@@ -92,5 +114,5 @@ def withdraw_acceptance(accepted: AcceptedFinding, *, actor: str) -> None:
     accepted.delete()
     run.events.create(actor=actor, kind="acceptance_withdrawn", text=f"{key} counts again.")
     for passed in run.checkpoints.filter(status=Status.VERIFIED):
-        if any(each["key"] == key for each in passed.findings):
+        if any(is_accepted(each, [key]) for each in passed.findings):
             request_verification(passed)

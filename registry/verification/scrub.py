@@ -6,6 +6,7 @@ from django.db import transaction
 from django.db.models import Q
 from django.utils import timezone
 
+from kb.models.run import Run
 from registry.models.checkpoint import Status
 from registry.models.verification import ScrubBudget
 from registry.verification.queue import SCRUB_PRIORITY, queue_verification, readable_copies
@@ -42,6 +43,7 @@ def scrub(period: timedelta) -> int:
         readable_copies()
         .filter(Q(status=Status.VERIFIED) | _MAY_BE_RESTORED, checked_at__lte=rested)
         .exclude(id__in=waiting_keys)
+        .exclude(checkpoint__run__in=Run.objects.filter(archived_at__isnull=False))
         .select_related("checkpoint")
         .order_by("checked_at")
     )

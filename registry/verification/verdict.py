@@ -52,6 +52,8 @@ def record_report(
     elif criteria.expected is None and expected_files(checkpoint):
         # Another copy gave the digests while this one was read, and it has to match them.
         queue_verification(copy)
+    elif report.status == "corrupt" and criteria.accepted != accepted_keys(checkpoint.run_id):
+        queue_verification(copy)  # A finding was accepted while the files were read.
     elif changes.are_overwritten(copy, report):
         set_copy_status(copy, Status.DELETED, "A later save overwrote it in place.")
     else:
@@ -80,7 +82,8 @@ def _record_reading(copy: Copy, report: Report, criteria: Criteria, identity: Id
     faithful = not any(finding.code in MISMATCH_CODES for finding in report.findings)
     if faithful or copy.checked_at is None:
         copy.versions = {file.path: file.version for file in report.files}
-        copy.save(update_fields=["versions"])
+        copy.is_traced = False
+        copy.save(update_fields=["versions", "is_traced"])
     if faithful:
         # Without the writer's digests, the damage may be this copy's alone.
         checkpoint.bad_contents = not sound and criteria.expected is not None
@@ -114,7 +117,7 @@ def _compare_successors(checkpoint: Checkpoint, profile: dict[str, object]) -> N
         return
     later = checkpoint.attempt.checkpoints.all()
     if checkpoint.attempt.implicit:
-        later = later.filter(saved_at__gt=checkpoint.saved_at)
+        later = later.filter(saved_at__gte=checkpoint.saved_at)
     branches = [later] + [
         lineage.Segment(child).checkpoints()
         for child in checkpoint.children.filter(weights_only=False)
@@ -133,7 +136,7 @@ def _condemned_by(profile: dict[str, object], ancestor: Checkpoint, successor: C
         manifest.profile,
         profile,
         same_layout=successor.attempt == ancestor.attempt,
-        accepted=accepted_keys(successor.run),
+        accepted=accepted_keys(successor.run_id),
     )
     if not any(finding.severity == "error" for finding in findings):
         return False

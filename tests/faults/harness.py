@@ -16,7 +16,7 @@ from unittest import mock
 from tests.faults.audit import audit
 from tests.faults.injection import Faults, small_disk
 from tests.faults.trainer import Trainer
-from tests.support import services
+from tests.support import databases, services
 from tests.support.server import Server
 
 
@@ -28,7 +28,7 @@ def run(directory, count, seed):
         with mock.patch.object(tempfile, "tempdir", disk and str(disk)):
             postgres = stack.enter_context(services.Postgres())
         redis, s3 = stack.enter_context(services.Redis()), stack.enter_context(services.S3())
-        database_url = postgres.create_database()
+        database_url = databases.new_postgres(postgres)
         env = {
             **s3.env,
             "DATABASE_URL": database_url,

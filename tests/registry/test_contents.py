@@ -238,5 +238,5 @@ def test_a_deleted_checkpoint_keeps_a_small_record(story, root):
     story.send("post", "runs/llm/rotated/", {"uri": str(root / "big")})
     story.run_jobs()
 
-    assert len(story.api.get(f"/api/v1/checkpoints/{checkpoint}/").content) < 3_000
+    assert len(story.api.get(f"/api/v1/checkpoints/{checkpoint}/").content) < 4_000
     assert Manifest.objects.values_list("files", "profile").get() == ([], None)

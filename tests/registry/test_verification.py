@@ -199,6 +199,14 @@ def test_the_id_of_a_copy_cannot_name_a_new_checkpoint(story, root):
     assert story.api.post("/api/v1/checkpoints/", body).status_code == 409
 
 
+def test_of_saves_with_equal_times_the_later_step_is_compared_with_the_earlier(story):
+    holed = story.save(100, 1, tensors=with_hole())
+    good = story.save(50, 1)
+
+    assert story.checkpoint(holed)["status"] == "corrupt"
+    assert story.resume_id() == good
+
+
 @pytest.mark.parametrize("backlog", [False, True])
 def test_a_new_hole_is_found_against_the_ancestor_in_whichever_order(story, backlog):
     good = story.save(100, 1, verify=not backlog)

@@ -32,7 +32,7 @@ from trainkeep_site.core.locks import lock_history
 from workers.drills import devices, staging
 from workers.drills.errors import Obstacle
 from workers.drills.loading import run_loader
-from workers.drills.recipes import Recipe, load_recipes
+from workers.drills.recipes import Recipe, read_recipes
 from workers.drills.replaying import Order, run_recipe
 from workers.drills.scratch import Scratch, new_scratch
 
@@ -116,9 +116,10 @@ class _Conductor:
     def _replay(self) -> Verdict | Slot:
         if not installation.is_active():
             raise Obstacle("inactive", f"The recipe was not run. {installation.INACTIVE}")
-        recipe = load_recipes().get(self.drill.recipe)
-        if recipe is None:
-            raise Obstacle("recipe", f"{self.worker} no longer has the recipe {self.drill.recipe}.")
+        recipes, problems = read_recipes()
+        if (recipe := recipes.get(self.drill.recipe)) is None:
+            gone = f"{self.worker} no longer has the recipe {self.drill.recipe}."
+            raise Obstacle("recipe", problems.get(self.drill.recipe, gone))
         replays = stored_replays(self.drill)
         while True:
             outcome = self._judge(recipe, replays) if replays else self._first_slot()
@@ -133,8 +134,8 @@ class _Conductor:
         return Slot(self.worker, (self.drill.injection or {}).get("device", ""))
 
     def _judge(self, recipe: Recipe, replays: list[Replay]) -> Verdict | Slot:
-        # The witness of a fresh checkpoint may have come while the recipe ran.
-        self.witness = self.witness or witness_of(self.drill.checkpoint)
+        # The steps of a fresh checkpoint's witness may have come while the recipe ran.
+        self.witness = witness_of(self.drill.checkpoint) or self.witness
         slots = self._slots(recipe, replays[0])
         if self.drill.kind == Drill.Kind.DOUBLE_RUN:
             return judge_double_run(replays, slots, self.witness)
@@ -211,6 +212,10 @@ class _Conductor:
             # A witness has the weights of its last step only, so a replay must end there too.
             steps=max(witnessed, recipe.steps if double_run or not witnessed else MINIMUM_STEPS),
             threads=self.witness["fingerprint"].get("threads") if self.witness else None,
+            # Only a GPU's fingerprint has the TF32 switches.
+            trained_on_gpus="tf32" in self.witness["fingerprint"]
+            if self.witness
+            else bool(self.drill.checkpoint.attempt.gpus),
         )
 
     def _fetch(self, recipe: Recipe) -> dict[str, float]:

@@ -11,6 +11,7 @@ from django.conf import settings
 from registry.verification.limits import limiter_for
 from trainkeep.drill.mode import write_json
 from trainkeep.manifest import FileRecord
+from trainkeep.storage import stores
 from trainkeep_site.core.config import config
 from workers.drills import devices
 from workers.drills.process import Ending, run_child
@@ -53,6 +54,7 @@ def run_loader(
         # Unlike a recipe this is our own code, and it reads the storage itself.
         environment={
             **inherited_environment("AWS_*", "*_PROXY", "*_proxy", "SSL_CERT_*"),
+            **stores.environment_for(uri),
             **devices.child_environment(held),
         },
         time_limit=config().load_drill_limit,

@@ -24,7 +24,7 @@ _SHELL_WORDS = {"|", "||", "&&", ";", "&", ">", ">>", "<", "2>&1"}
 _INHERITED = (
     *("PATH", "HOME", "USER", "LOGNAME", "LANG", "LC_*", "TZ", "LD_LIBRARY_PATH"),
     *("PYTHONPATH", "VIRTUAL_ENV", "CONDA_PREFIX", "SLURM_CONF", "TRAINKEEP_NODE"),
-    *("CUDA_*", "NCCL_*", "GLOO_*", "OMP_*", "MKL_*", "ROCR_*", "HIP_*"),
+    *("CUDA_*", "CUBLAS_*", "NCCL_*", "GLOO_*", "OMP_*", "MKL_*", "ROCR_*", "HIP_*"),
 )
 
 
@@ -64,13 +64,21 @@ def inherited_environment(*also: str) -> dict[str, str]:
 
 def load_recipes() -> dict[str, Recipe]:
     """The `[recipes]` table of this worker's configuration. Raises ConfigError if one is wrong."""
-    recipes = {}
+    recipes, problems = read_recipes()
+    if problems:
+        raise ConfigError(" ".join(problems.values()))
+    return recipes
+
+
+def read_recipes() -> tuple[dict[str, Recipe], dict[str, str]]:
+    """The recipes that are right, and what is wrong with each of the others, by name."""
+    recipes, problems = {}, {}
     for name, table in config().recipes.items():
         try:
             recipes[name] = _parse(name, table if isinstance(table, dict) else {"command": table})
         except (ValueError, TimeError) as error:
-            raise ConfigError(f"In {config_path()}, recipe {name!r}: {error}") from error
-    return recipes
+            problems[name] = f"In {config_path()}, recipe {name!r}: {error}"
+    return recipes, problems
 
 
 def _parse(name: str, table: dict[str, Any]) -> Recipe:

@@ -32,6 +32,12 @@ class Order:
     steps: int
     # The original run's thread count, if known: results match bit for bit only with the same count.
     threads: int | None
+    trained_on_gpus: bool
+
+    def device(self, held: list[devices.Device]) -> str:
+        """Behind Slurm the script runs on other nodes, so the worker's own devices say nothing."""
+        needs_gpus = self.trained_on_gpus or slurm.asks_for_gpus(self.recipe.command)
+        return "cuda" if self.recipe.slurm and needs_gpus else devices.child_device(held)
 
 
 @dataclass(frozen=True)
@@ -73,7 +79,7 @@ def run_recipe(
         scratch=str(work),
         results=str(results),
         steps=order.steps,
-        device=devices.child_device(held),
+        device=order.device(held),
         double_run=order.double_run,
         injection=injection,
         bases=bases,

@@ -2,13 +2,20 @@
 
 import logging
 import os
+import re
 import subprocess
+from collections.abc import Sequence
 
 logger = logging.getLogger(__name__)
 
 
 def naming_environment(job_name: str) -> dict[str, str]:
     return {"SLURM_JOB_NAME": job_name, "SBATCH_JOB_NAME": job_name}
+
+
+def asks_for_gpus(command: Sequence[str]) -> bool:
+    options = r"(?:^| )(?:-G ?\w|--gpus|--ntasks-per-gpu|--(?:gres|tres-per-task)[= ]\S*gpu)"
+    return bool(re.search(options, " ".join(command)))
 
 
 def is_running(job_name: str, path: str) -> bool:

@@ -5,6 +5,7 @@ from datetime import timedelta
 from django.utils import timezone
 
 from kb.models.notification import Delivery
+from kb.notifications import paging
 from kb.notifications.sending import send
 from kb.notifications.transports.base import NotSent
 from trainkeep_site.core.jobs import Lease, Retry
@@ -19,11 +20,16 @@ def run(lease: Lease) -> None:
     delivery = pending.select_related("notification", "channel").first()
     if delivery is None:
         return
+    if paging.is_overtaken(delivery):
+        pending.update(state=Delivery.State.SKIPPED, error="It was over before it could be sent.")
+        return
+    if paging.must_wait(delivery):
+        raise Retry("An earlier message about this alert is on its way.", timedelta(seconds=5))
     tries, state, error = delivery.tries + 1, Delivery.State.SENT, ""
     try:
         if not delivery.channel.enabled and delivery.notification.event != "test":
             raise NotSent("The channel was switched off.", final=True)
-        send(delivery.notification, delivery.channel)
+        send(delivery)
     except NotSent as failure:
         # A test is watched by someone who wants its answer now.
         over = failure.final or tries >= MAX_TRIES or delivery.notification.event == "test"

@@ -2,6 +2,7 @@
 
 from django.utils import timezone
 
+from registry.game_days.claims import settle
 from registry.models.game_day import GameDay, Scenario
 from trainkeep_site.core.jobs import Lease
 from trainkeep_site.core.operator_commands import run_configured
@@ -20,3 +21,5 @@ def run(lease: Lease) -> None:
         Scenario.objects.filter(pk=scenario.pk).update(command_output=output)
         if not succeeded:
             row.update(status=GameDay.Status.PLANNED, injected_at=None)
+            scenario.refresh_from_db()
+            settle(scenario)

@@ -19,6 +19,7 @@ def run(lease: Lease) -> None:
                     title=f"The {event.command} command failed for {event.node.name}",
                     text=event.command_output,
                     path=f"/nodes/{event.node.name}/",
+                    data={"fleet": event.node.fleet.name, "node": event.node.name},
                 )
     with lease.commit():
         pass

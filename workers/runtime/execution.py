@@ -1,6 +1,7 @@
 """What a Celery task does around its job: claim the row, keep the lease, and let go of it."""
 
 import logging
+import sys
 import threading
 import time
 from collections.abc import Callable
@@ -18,6 +19,9 @@ from workers.tasks import TASKS
 logger = logging.getLogger(__name__)
 
 _RENEW_SECONDS = 1.0
+# Beside a job that computes, another waits this long for the interpreter, several times for each
+# query. With the default of 5 ms it would hold the history lock for a second.
+_SWITCH_SECONDS = 0.0005
 _ANNOUNCE_SECONDS = 10.0
 _FINISH_GRACE_SECONDS = 2.0
 _ABANDON_GRACE_SECONDS = 5.0
@@ -34,6 +38,7 @@ class RunningJobs:
         self._stopping = threading.Event()
 
     def start(self) -> None:
+        sys.setswitchinterval(_SWITCH_SECONDS)
         # An earlier process of this name may have been killed, leaving drills and leases behind.
         _log_errors(remove_abandoned)
         jobs.expire_leases(self._presence.name)

@@ -13,10 +13,10 @@ from django.utils import timezone
 
 from trainkeep._version import __version__
 from trainkeep.errors import TrainkeepError
-from trainkeep_site.core.config import config
+from trainkeep_site.core.config import config, config_path, file_problems
 from trainkeep_site.core.models.job import Worker
 from workers.drills.devices import devices
-from workers.drills.recipes import load_recipes
+from workers.drills.recipes import read_recipes
 from workers.tasks import Category
 
 logger = logging.getLogger(__name__)
@@ -27,7 +27,8 @@ class Presence:
         self.name = name
         self.node = node_name()
         self.devices = devices()
-        self.recipes = sorted(load_recipes())
+        self.problems: list[str] = []
+        self._read_configuration()
         self.gpus = sum(str(each.get("device")).startswith("cuda") for each in self.devices)
         self.queues = list(queues or ["default", "drills", *(["gpu"] if self.gpus else [])])
         self.slots: dict[str, int] = {}
@@ -38,12 +39,21 @@ class Presence:
             self.slots[Category.DRILL.value] = config().drill_slots or max(1, self.gpus)
         self._started_at = timezone.now()
 
+    def _read_configuration(self) -> None:
+        """A slip in one recipe costs only that recipe, and is shown on the pages."""
+        recipes, slips = read_recipes()
+        problems = [*file_problems(), *slips.values()]
+        for problem in set(slips.values()) - set(self.problems):
+            logger.error("%s", problem)
+        self.recipes, self.problems = sorted(recipes), problems
+
     def announce(self) -> None:
         try:
-            self.recipes = sorted(load_recipes())
+            self._read_configuration()
         except TrainkeepError as error:
-            # A typing slip in the configuration must not stop a running worker.
+            # A file that has gone must not stop a running worker.
             logger.error("cannot read the recipes: %s", error)
+            self.problems = [str(error)]
         row = Worker(
             name=self.name,
             node=self.node,
@@ -52,6 +62,8 @@ class Presence:
             slots=self.slots,
             devices=self.devices,
             recipes=self.recipes,
+            config_path=str(config_path().absolute()),
+            config_problems=self.problems,
             started_at=self._started_at,
         )
         Worker.objects.bulk_create(

@@ -46,6 +46,7 @@ def outside_runs(scope: Scope) -> Iterator[schemas.Finding]:
 def _faults(scope: Scope) -> QuerySet[Incident]:
     return Incident.objects.filter(
         occurred_at__gte=scope.since,
+        occurred_at__lt=scope.until,
         status__in=Incident.STANDING,
         kind=Incident.Kind.UNPLANNED,
         game_day=False,

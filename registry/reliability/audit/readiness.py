@@ -1,9 +1,11 @@
 """Whether a fleet is ready for its next failure."""
 
+import math
 from collections.abc import Iterator
 from urllib.parse import quote
 
 from django.db.models import Exists, OuterRef
+from django.utils import timezone
 
 from kb.models.fleet import Node, NodeCheck
 from registry.game_days.reminders import game_day_due
@@ -20,7 +22,6 @@ def findings(
 ) -> Iterator[schemas.Finding]:
     gpus = reliability["nodes"] * reliability["gpus_per_node"]
     yield from _spares(scope, spares, required=gpus >= HUGE)
-    yield from _offenders(scope, reliability)
     if reason := game_day_due(scope.fleet, required=gpus >= HUGE):
         yield scope.finding(
             "game_day_overdue",
@@ -53,9 +54,11 @@ def _spares(scope: Scope, spares: schemas.Spares, required: bool) -> Iterator[sc
         )
 
 
-def _offenders(scope: Scope, reliability: schemas.Reliability) -> Iterator[schemas.Finding]:
+def repeated_faults(reliability: schemas.Reliability) -> dict[str, int]:
+    """{node: its faults in the window's last 30 days}, where those are too many to be chance."""
     # In a large or fragile fleet a few faults on one node are mere chance.
-    usual = AUDITED.days / (reliability["node_mtbf_days"] or AUDITED.days)
+    days = min(AUDITED.days, reliability["observed_days"])
+    usual = days / (reliability["node_mtbf_days"] or math.inf)
     repeated = {
         each["node"]: each["recent_faults"]
         for each in reliability["offenders"]
@@ -64,7 +67,11 @@ def _offenders(scope: Scope, reliability: schemas.Reliability) -> Iterator[schem
     gone = Node.objects.filter(name__in=list(repeated), state=Node.State.RETIRED)
     for name in gone.values_list("name", flat=True):
         del repeated[name]
-    if repeated:
+    return repeated
+
+
+def offenders(scope: Scope, reliability: schemas.Reliability) -> Iterator[schemas.Finding]:
+    if repeated := repeated_faults(reliability):
         losses = (loss for each in scope.runs.values() for loss in each.recent_loss_by_node.items())
         yield scope.finding(
             "repeat_offenders",
@@ -78,7 +85,7 @@ def _offenders(scope: Scope, reliability: schemas.Reliability) -> Iterator[schem
 
 def _screening(scope: Scope) -> Iterator[schemas.Finding]:
     recent = NodeCheck.objects.filter(
-        node=OuterRef("pk"), checked_at__gte=scope.since, passed__isnull=False
+        node=OuterRef("pk"), checked_at__gte=timezone.now() - AUDITED, passed__isnull=False
     )
     serving = scope.fleet.nodes.filter(~Exists(recent), state=Node.State.IN_SERVICE)
     if names := list(serving.order_by("name").values_list("name", flat=True)):

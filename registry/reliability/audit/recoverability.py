@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from django.db.models import Q
+from django.utils import timezone
 
 from registry.models.checkpoint import Checkpoint, Status
 from registry.models.drill import Drill, DrillSchedule, DrillStatus
@@ -27,7 +28,7 @@ def findings(scope: Scope) -> Iterator[schemas.Finding]:
 
 def _ettr(scope: Scope, audited: AuditedRun) -> Iterator[schemas.Finding]:
     needed = 0.95 if audited.gpus >= HUGE else 0.9
-    ettr = audited.metrics["sliding"][-1]["ettr"]
+    ettr = audited.ettr
     if audited.gpus >= LARGE and ettr is not None and ettr < needed:
         # It has no gain of its own: that is the sum of the other findings'.
         yield scope.finding(
@@ -79,7 +80,7 @@ def _interval(scope: Scope, audited: AuditedRun) -> Iterator[schemas.Finding]:
     for tier in audited.interval["tiers"][:1]:
         saved, in_use = tier["gpu_hours_saved_a_day"], tier["in_use_seconds"]
         if saved and in_use is not None and saved >= _WORTHWHILE * audited.gpus * 24:
-            days = min(AUDITED.days, audited.metrics["wall_seconds"] / DAY)
+            days = min(scope.days, audited.metrics["wall_seconds"] / DAY)
             yield scope.finding(
                 "checkpoint_interval",
                 f"It saves every {spoken_duration(in_use)}, far from Daly's interval",
@@ -109,13 +110,13 @@ def _drill(scope: Scope, audited: AuditedRun) -> Iterator[schemas.Finding]:
     schedule = DrillSchedule.objects.filter(run=audited.run).first()
     last = schedule.last_drilled_at if schedule else None
     if schedule and schedule.overdue_at:
-        overdue = schedule.overdue_at < scope.until
+        overdue = schedule.overdue_at < timezone.now()
     else:
         # Turning the schedule off does not make a drill unnecessary.
         old = (
             audited.metrics["checkpoints"] and audited.metrics["wall_seconds"] > AUDITED.days * DAY
         )
-        overdue = bool(old) and (last is None or last < scope.since)
+        overdue = bool(old) and (last is None or last < timezone.now() - AUDITED)
     if overdue:
         yield scope.finding(
             "drill_overdue",
@@ -131,7 +132,7 @@ def _double_runs(scope: Scope, audited: AuditedRun) -> Iterator[schemas.Finding]
     decided = audited.run.drills.filter(
         kind=Drill.Kind.DOUBLE_RUN,
         status__in=(DrillStatus.PASSED, DrillStatus.FAILED),
-        finished_at__gte=scope.since,
+        finished_at__gte=timezone.now() - AUDITED,
     )
     if audited.gpus >= FRONTIER and not decided.exists():
         yield scope.finding(

@@ -32,6 +32,8 @@ class AuditedRun:
     run: Run
     metrics: schemas.RunEttr
     interval: schemas.IntervalAdvice
+    # These three are of the audited days.
+    ettr: float | None
     slowdown_gpu_hours: float
     recent_loss_by_node: dict[str, float]
     # It reports its own checkpoints and has not finished, so they still matter.
@@ -46,11 +48,12 @@ class AuditedRun:
 class Scope:
     fleet: Fleet
     runs: dict[int, AuditedRun]
+    since: datetime
     until: datetime
 
     @property
-    def since(self) -> datetime:
-        return self.until - AUDITED
+    def days(self) -> float:
+        return (self.until - self.since) / timedelta(days=1)
 
     def finding(
         self,

@@ -59,7 +59,11 @@ def test_jobs_become_attempts_and_failures_incidents(load, content):
     assert {"job steps", "jobs that never started", "jobs still running"} <= set(outcome.skipped)
 
     again = load("sacct", JOBS, zone="America/New_York")
-    assert (again.attempts.unchanged, again.incidents.unchanged) == (4, 2)
+    assert (again.attempts.unchanged, again.incidents.created, Incident.objects.count()) == (
+        4,
+        0,
+        2,
+    )
     assert not Notification.objects.exists()
     assert not Node.objects.exclude(state="in_service").exists()
 
@@ -75,8 +79,8 @@ def test_runs_by_name_leave_out_what_the_trainer_reported(load):
     assert Attempt.objects.filter(run__name="llama").count() == 3
 
 
-def test_a_second_import_with_other_options_is_refused_not_doubled(load):
-    load("sacct", JOBS)
+def test_another_file_of_the_same_jobs_with_other_options_is_refused_not_doubled(load):
+    load("sacct", JOBS + "\n")
     with pytest.raises(ValidationError, match="Use the same zone"):
         load("sacct", JOBS, zone="Europe/Paris")
     with pytest.raises(ValidationError, match="into the run llama-7"):
@@ -132,3 +136,8 @@ def test_real_output(load, shared, name, attempts, incidents, skipped):
 def test_real_output_without_a_job(load, shared, name, reason):
     with pytest.raises(ValidationError, match=reason):
         load("sacct", (shared / f"data/sacct/sample-sacct-{name}.txt").read_bytes())
+
+
+def test_a_few_chinese_words_in_utf_8_are_not_taken_for_russian(load):
+    load("sacct", JOBS.replace("llama", "读褂仇各读"))
+    assert Incident.objects.filter(title="Slurm job 7 (读褂仇各读) lost a node").exists()

@@ -171,3 +171,74 @@ def test_an_incident_of_a_game_day_is_announced_as_one(play, cause):
     play.notice(nodes=["n1"], cause=cause)
 
     assert Notification.objects.get(event="incident").title == "Game day: Fault"
+
+
+def is_marked(incident):
+    return Incident.objects.get(id=incident).game_day
+
+
+def test_an_incident_written_up_afterwards_or_timed_to_the_minute_belongs_to_it(history, play):
+    minute = history.at(99).replace(second=0)
+    play.inject("kill_node", at=(minute + timedelta(seconds=40)).isoformat())
+    history.post(f"{play.path}/finish", 200)
+
+    def write_up(at):
+        body = {"title": "Killed", "cause": "host", "nodes": ["n1"], "occurred_at": at.isoformat()}
+        return history.api.post("/api/v1/incidents/", {**body, "detected_at": at}).json()["id"]
+
+    assert is_marked(write_up(minute))
+    assert not is_marked(write_up(minute - timedelta(minutes=10)))
+
+
+def test_real_faults_during_it_stay_real(history, play):
+    play.inject("kill_node")
+    play.restart()
+    other_node = history.incident(99.01, run="llm", nodes=["n0"])
+    other_cause = history.incident(99.02, run="llm", cause="storage")
+    after_the_restart = history.incident(99.3, run="llm", cause="hang")
+    from_last_week = history.incident(-70, run="llm", nodes=["n1"])
+    real = (other_node, other_cause, after_the_restart, from_last_week)
+    assert list(map(is_marked, real)) == [False] * 4
+
+
+def test_cancelling_gives_its_incidents_back(history, play):
+    play.inject("kill_node")
+    play.notice(nodes=["n1"])
+    assert history.get("fleets/pod/reliability")["failures"] == 0
+    history.post(f"{play.path}/cancel", 200)
+    assert history.get("fleets/pod/reliability")["failures"] == 1
+
+
+def test_a_cancelled_throwaway_run_does_not_hide_its_name(history):
+    planned = history.post("game-days", run="next", fleet="pod", throwaway=True)
+    history.post(f"game-days/{planned['id']}/cancel", 200)
+    assert not is_marked(history.incident(99, run="next"))
+
+
+def test_a_persons_word_stands(history, play, api_as):
+    def mark(incident, game_day, client=history.api):
+        return client.put(f"/api/v1/incidents/{incident}/game-day/", {"game_day": game_day})
+
+    play.inject("kill_node")
+    claimed, missed = play.notice(nodes=["n1"]), history.incident(99.01, nodes=["n7"])
+    assert mark(claimed, False, api_as("trainer")).status_code == 403
+    assert mark(claimed, False).json()["game_day"] is False
+    assert mark(missed, True).json()["game_day"] is True
+    history.api.patch(f"/api/v1/incidents/{claimed}/", {"title": "A real one"})
+    assert "unnoticed" in play.score("kill_node")["problems"][0]
+    history.post(f"{play.path}/cancel", 200)
+    assert (is_marked(claimed), is_marked(missed)) == (False, True)
+
+
+def test_unknown_nodes_and_runs_are_refused(history, play):
+    assert list(play.inject("kill_node", 400, node="n1x")["error"]["fields"]) == ["node"]
+    assert list(history.post("game-days", 400, run="lml")["error"]["fields"]) == ["run"]
+    assert not history.fleet.runs.filter(name="lml").exists()
+
+
+def test_an_incident_dated_just_before_its_injection_goes_to_that_scenario(history, play):
+    play.inject("kill_node")
+    play.score("kill_node")
+    play.inject("slow_node", at=history.at(99.1).isoformat())
+    slow = history.incident(99.09, detected_at=99.11, run="llm", cause="fail_slow", nodes=["n1"])
+    assert play.score("slow_node")["incident"] == slow

@@ -29,7 +29,7 @@ def pool(history):
     reserve(failed, (5, True), (1, False))
     reserve(stale, (30, True))
     reserve(unchecked, (1, None))
-    reserve(held, (1, True))
+    reserve(held, (30, True))
     history.incident(99, nodes=[held.name])
     reserve(newer, (5, False), (2, True), (1, None), days_ago=2)
     reserve(oldest, (1, True), days_ago=20)

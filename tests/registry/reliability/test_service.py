@@ -22,9 +22,10 @@ def test_the_real_trace_through_the_api(server, shared):
     spares = server.get("fleets/hbd/spares/").json()
     (default,) = (policy for policy in spares["backtest"] if policy["default"])
     assert (spares["binomial_p99"], spares["binomial_exceeded"]) == (5, approx(0.609, abs=5e-4))
-    assert (default["coverage"], default["mean_pool"]) == approx((0.9904, 14.84), rel=5e-4)
+    assert (default["coverage"], default["mean_pool"]) == approx((0.9912, 16.12), rel=5e-4)
+    assert (spares["fixed_reserve"], default["policy"]) == (31, "bursts_and_repairs")
     assert len(default["pools"]) == len(spares["daily_peak_down"]) == 319
-    earlier = server.get("fleets/hbd/spares/?until=2024-09-01").json()
+    earlier = server.get("fleets/hbd/spares/?until=2024-08-31").json()
     for then, later in zip(earlier["backtest"], spares["backtest"], strict=True):
         assert then["pools"] == later["pools"][:125]
 
@@ -50,10 +51,12 @@ def test_gameday_breaks_a_real_job_in_four_ways(server):
         incidents[scenario["kind"]] = server.get(f"incidents/{scenario['incident']}/").json()
     assert {kind: each["source"] for kind, each in incidents.items()} == {
         "kill_node": "crash",
-        "cut_link": "heartbeat",
+        "cut_link": "crash",
         "slow_node": "telemetry",
         "inject_sdc": "guard",
     }
+    causes = [each["cause"] for each in incidents.values()]
+    assert causes == ["host", "hang", "fail_slow", "sdc"]
     assert done.returncode == (game_day["status"] != "passed")
     assert server.get("fleets/game-day/reliability/").json()["failures"] == 0
     assert server.get("fleets/game-day/ettr/").json()["runs"] == 0

@@ -61,6 +61,6 @@ def test_it_replays_bit_for_bit_and_writes_nothing_to_the_real_run(service, name
     if name == "fsdp":
         on_one_rank = finished(service, start(service, before[0][-1], "resume", "plain"))
         assert on_one_rank["status"] == "inconclusive"
-        assert "holds a sharded model" in on_one_rank["summary"]
+        assert "world size of 2" in on_one_rank["summary"]
         doubled = finished(service, start(service, before[0][-1], "double_run", name))
         assert doubled["status"] == "passed", json.dumps(doubled, indent=1)

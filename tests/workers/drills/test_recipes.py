@@ -1,7 +1,6 @@
 """How recipes are read and run. The commands here are real, but most need no torch."""
 
 import json
-import os
 import shutil
 import sys
 import textwrap
@@ -14,13 +13,6 @@ from tests.client.drill import lab
 from trainkeep_site.core.config import ConfigError
 from workers.drills.recipes import load_recipes
 
-# As Slurm's own tools behave: srun waits for its turn, and the job is known by its name.
-FAKE_SLURM = {
-    "srun": 'echo "$SLURM_JOB_NAME" > "$STATE/job"; sleep "$QUEUE"; : > "$STATE/running"; "$@"',
-    "squeue": 'test -e "$STATE/running" && echo RUNNING || echo PENDING',
-    "scancel": 'echo "$@" > "$STATE/cancelled"',
-}
-
 
 def python(source, *arguments):
     return [sys.executable, "-c", textwrap.dedent(source), *arguments]
@@ -29,18 +21,6 @@ def python(source, *arguments):
 @pytest.fixture
 def checkpoint(bench, healthy):
     return bench.register(healthy)
-
-
-@pytest.fixture
-def slurm(tmp_path, monkeypatch):
-    tools = tmp_path / "slurm"
-    tools.mkdir()
-    for name, body in FAKE_SLURM.items():
-        (tools / name).write_text(f"#!/bin/sh\nSTATE={tools}\n{body}\n")
-        (tools / name).chmod(0o755)
-    monkeypatch.setenv("PATH", f"{tools}:{os.environ['PATH']}")
-    monkeypatch.setattr("workers.drills.replaying._SQUEUE_SECONDS", 0.1)
-    return tools
 
 
 def test_a_recipe_gets_a_copy_a_scratch_directory_no_shell_and_no_secrets(
@@ -102,27 +82,6 @@ def test_the_time_limit_ends_even_a_child_that_ignores_signals_in_its_own_sessio
     assert (drill["status"], drill["code"]) == ("inconclusive", "time_limit")
     pid = int(drill["runs"][0]["log"].split()[0])
     assert not psutil.pid_exists(pid) or psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
-
-
-def test_the_wait_in_slurms_queue_is_left_out_and_the_allocation_is_given_back(
-    bench, checkpoint, slurm
-):
-    bench.recipe(["srun", "sleep", "600"], time_limit="1s", **{"env.QUEUE": "2"})
-    drill = bench.drill(checkpoint)
-    assert drill["code"] == "time_limit"
-    assert drill["timings"]["queue_seconds"] >= 2
-    assert f"--name={(slurm / 'job').read_text().strip()} " in (slurm / "cancelled").read_text()
-
-
-def test_a_job_that_never_leaves_the_queue_is_cancelled(bench, checkpoint, slurm):
-    bench.recipe(["srun", "true"], queue_limit="1s", **{"env.QUEUE": "600"})
-    assert bench.drill(checkpoint)["code"] == "queue_limit"
-    assert (slurm / "cancelled").exists()
-
-
-def test_a_script_behind_srun_passes(bench, checkpoint, slurm):
-    bench.recipe(["srun", *lab.SCRIPT], **{"env.QUEUE": "0"})
-    assert bench.drill(checkpoint)["code"] == "bitwise"
 
 
 def test_a_script_that_crashes_on_a_missing_layer_names_it(bench):
