@@ -15,6 +15,7 @@ from rest_framework.request import Request
 
 from kb.models.fleet import Fleet, Node
 from kb.models.run import Run
+from kb.notifications.failures import with_last_try
 from registry.models.attempt import Attempt
 from registry.models.checkpoint import Checkpoint
 from registry.reliability import pool, snapshots
@@ -45,6 +46,7 @@ GAUGES = {
     "run_ettr_ratio": (["fleet", "run"], "Effective training time ratio."),
     "run_resumable": (["fleet", "run"], "1 if it has a safe checkpoint, 0 if only others."),
     "run_safe_checkpoint_age_seconds": (["fleet", "run"], "Time since its resume point was saved."),
+    "channel_failing": (["channel"], "1 if the last try at sending it a message failed."),
     "queue_jobs": (["queue", "state"], "Jobs that are due, running, or lately given up."),
     "queue_wait_seconds": (["queue"], "How long the oldest due job has waited."),
     "queue_workers": (["queue"], "Live workers that serve the queue."),
@@ -70,7 +72,7 @@ class _Stored(Collector):
         }
         now = timezone.now()
         families["active"].add_metric([], installation.is_active())
-        for name, labels, value in (*_fleets(), *_runs(now), *_queues(now)):
+        for name, labels, value in (*_fleets(), *_runs(now), *_channels(), *_queues(now)):
             if value is not None:
                 families[name].add_metric(labels, value)
         return list(families.values())
@@ -103,7 +105,8 @@ def _runs(now: datetime) -> Iterator[Sample]:
     attempts = Attempt.objects.filter(run=OuterRef("pk"), implicit=False)
     saves = Checkpoint.objects.filter(run=OuterRef("pk"), saved_at__gte=now - _RECENT)
     active = Run.objects.annotate(running=Exists(attempts.filter(ended_at=None))).filter(
-        Q(running=True) | Exists(attempts.filter(ended_at__gte=now - _RECENT)) | Exists(saves)
+        Q(running=True) | Exists(attempts.filter(ended_at__gte=now - _RECENT)) | Exists(saves),
+        archived_at=None,
     )
     for fleet, run, running, ettr, outcome, saved_at in active.values_list(
         "fleet__name",
@@ -118,6 +121,11 @@ def _runs(now: datetime) -> Iterator[Sample]:
         yield "run_ettr_ratio", labels, ettr
         yield "run_resumable", labels, {"resume": 1, "unsafe": 0}.get(outcome)
         yield "run_safe_checkpoint_age_seconds", labels, _age(saved_at, now)
+
+
+def _channels() -> Iterator[Sample]:
+    for channel in with_last_try():
+        yield "channel_failing", [channel.name], bool(channel.error)
 
 
 def _queues(now: datetime) -> Iterator[Sample]:

@@ -48,7 +48,7 @@ MIDDLEWARE = [
     "trainkeep_site.http.url_checks.HostAndSlashChecks",
     "django.middleware.csrf.CsrfViewMiddleware",
     "django.contrib.auth.middleware.AuthenticationMiddleware",
-    "django.contrib.auth.middleware.LoginRequiredMiddleware",
+    "frontend.unsent.LoginRequired",
     "django.contrib.messages.middleware.MessageMiddleware",
     "django.middleware.clickjacking.XFrameOptionsMiddleware",
     "trainkeep_site.accounts.audit.middleware",
@@ -91,6 +91,7 @@ LOGIN_REDIRECT_URL = "/"
 # Cookies ignore ports: Django's default names would clash with other sites on the same host.
 SESSION_COOKIE_NAME = "trainkeep_session"
 CSRF_COOKIE_NAME = "trainkeep_csrf"
+CSRF_FAILURE_VIEW = "frontend.unsent.csrf_failure"
 OIDC = oidc_settings(_env)
 
 # Trainers reach the service by many names, and no link that leaves it is built from Host.
@@ -153,6 +154,8 @@ LOGGING = {
         "django": {"handlers": [], "level": "NOTSET"},
         # The caller sees a 4xx itself, and one client with a stale token would fill the log.
         "django.request": {"level": "ERROR"},
+        # Below this level it logs webhooks' addresses, which are secrets.
+        "apprise": {"level": "WARNING"},
         # Celery would write two lines for each task, and the worker writes its own.
         **dict.fromkeys(
             ("celery.worker.strategy", "celery.app.trace", "botocore"), {"level": "WARNING"}

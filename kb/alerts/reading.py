@@ -5,13 +5,16 @@ import json
 import re
 from dataclasses import dataclass
 from datetime import datetime, timedelta
+from functools import lru_cache, partial
 from typing import Any
 
 from django.utils import timezone
 
+from kb.fleet.inventory import find_nodes
 from kb.importers.causes import cause_from_words
+from kb.incidents.clocks import is_ahead
 from kb.incidents.rules import MAX_TITLE_LENGTH
-from kb.models.fleet import Node
+from kb.models.fleet import Fleet
 from trainkeep.causes import CAUSES
 from trainkeep.diagnose import Diagnosis, diagnose
 from trainkeep.times import TimeError, parse_duration, parse_time
@@ -25,6 +28,7 @@ _NOT_A_HOST = re.compile(r"localhost.*|127\..*|0\.0\.0\.0|.*-exporter(?:-.*)?")
 _NOT_FAULTS = ("Watchdog", "InfoInhibitor", "DeadMansSwitch")
 _EVENTS = re.compile(r"(?i)xid|ecc|[sd]be\b|remap")
 _MAX_LABELS = 100
+_SOME_HOST = "somehost0"
 
 
 class Ignored(Exception):
@@ -35,7 +39,8 @@ class Ignored(Exception):
 class Firing:
     key: str
     name: str
-    host: str
+    # What its labels call the machine, likeliest first.
+    hosts: list[str]
     labels: dict[str, str]
     title: str
     cause: str
@@ -46,6 +51,9 @@ class Firing:
     started_at: datetime
     resolved_at: datetime | None
     ends_fault: bool
+    # Set by `name_hosts`: its node, and that node's fleet if it is known.
+    host: str = ""
+    host_fleet: str | None = None
 
 
 def read_alert(raw: Any) -> Firing:
@@ -62,27 +70,54 @@ def read_alert(raw: Any) -> Firing:
         resolved_at = max(started_at, _time(raw.get("endsAt")) or timezone.now())
 
     xid = next((labels[key] for key in ("xid", "err_code") if labels.get(key, "").isdecimal()), "")
-    cause, found = _cause(name, labels, notes, xid)
-    host = _host(labels)
+    hosts = _hosts(labels)
+    words = f"{notes.get('summary', '')}\n{notes.get('description', '')}"
+    for host in hosts:
+        # A thousand alerts of one fault then read the same, and are diagnosed once.
+        words = re.sub(r"[\w.-]+", partial(_unnamed, _short(host)), words)
+    cause, found = _cause(name, labels.get("cause", ""), words, xid)
     title = notes.get("summary") or (found.title if found else name)
-    title += f" on {host}" if host and host not in title else ""
+    title, advice = (
+        text.replace(_SOME_HOST, "".join(hosts[:1]))
+        for text in (title, found.advice if found else "")
+    )
     marks = [raw.get("fingerprint") or labels, started_at.isoformat(timespec="milliseconds")]
+    # After the marks are taken, so that it is still known when it comes again.
+    if is_ahead(started_at):
+        started_at = timezone.now()
+    if resolved_at and is_ahead(resolved_at):
+        resolved_at = max(started_at, timezone.now())
     is_event = bool(xid or _EVENTS.search(name))
     return Firing(
         key=f"alert:{hashlib.sha256(json.dumps(marks, sort_keys=True).encode()).hexdigest()}",
         name=name,
-        host=host,
+        hosts=hosts,
         labels=labels,
         title=" ".join(title.split())[:MAX_TITLE_LENGTH] or "Alert",
         cause=cause,
         signature=(found and found.signature) or "",
-        advice=found.advice if found else "",
+        advice=advice,
         details={"alert": {"labels": labels, "annotations": notes}},
         occurred_at=started_at - _pending(notes.get("pending_for", "")),
         started_at=started_at,
         resolved_at=resolved_at,
         ends_fault=labels.get("ends_fault", "false" if is_event else "true") == "true",
     )
+
+
+def name_hosts(firings: list[Firing]) -> None:
+    """Settle which node each is about."""
+    # Exporters give gpu07.example.com where the scheduler and the trainer say gpu07.
+    spellings = [[name for host in one.hosts for name in (host, _short(host))] for one in firings]
+    known = find_nodes(list({name for names in spellings for name in names}))
+    fleets = dict(Fleet.objects.values_list("id", "name")) if known else {}
+    for firing, names in zip(firings, spellings, strict=True):
+        if node := next((known[name] for name in names if name in known), None):
+            firing.host, firing.host_fleet = node.name, fleets[node.fleet_id]
+        elif names:
+            firing.host = names[0]
+        if firing.host not in firing.title:
+            firing.title = f"{firing.title} on {firing.host}"[:MAX_TITLE_LENGTH]
 
 
 def _texts(given: Any) -> dict[str, str]:
@@ -110,14 +145,15 @@ def _pending(text: str) -> timedelta:
         return timedelta()
 
 
-def _cause(
-    name: str, labels: dict[str, str], notes: dict[str, str], xid: str
-) -> tuple[str, Diagnosis | None]:
+def _unnamed(host: str, word: re.Match[str]) -> str:
+    return _SOME_HOST if _short(word[0].rstrip(".")) == host else word[0]
+
+
+@lru_cache(maxsize=256)
+def _cause(name: str, stated: str, words: str, xid: str) -> tuple[str, Diagnosis | None]:
     """The label `cause`, else what the Xid code means, else the name, else the annotations."""
-    words = f"{notes.get('summary', '')}\n{notes.get('description', '')}"
     code = xid or "".join(re.findall(r"(?i)\bxid\D{0,15}(\d{1,3})\b", words)[:1])
     found = diagnose(f"NVRM: Xid (PCI:0000:00:00): {code[:6]}," if code else words)
-    stated = labels.get("cause", "")
     if code and found.cause == "none" and stated not in CAUSES:
         raise Ignored(f"Xid {code} alone is not a fault.")
     by_name = cause_from_words(name)
@@ -128,7 +164,7 @@ def _cause(
     return cause, found if found.cause == cause != "unknown" else None
 
 
-def _host(labels: dict[str, str]) -> str:
+def _hosts(labels: dict[str, str]) -> list[str]:
     pods = {labels.get("pod"), labels.get("exported_pod")}
     hosts = []
     for label in _HOST_LABELS:
@@ -136,10 +172,7 @@ def _host(labels: dict[str, str]) -> str:
         usable = len(host) <= MAX_NAME_LENGTH and re.fullmatch(NODE_NAME, host)
         if usable and host not in pods and not _NOT_A_HOST.fullmatch(host):
             hosts.append(host)
-    # Exporters give gpu07.example.com where the scheduler and the trainer say gpu07.
-    spellings = [name for host in hosts for name in (host, _short(host))]
-    known = set(Node.objects.filter(name__in=spellings).values_list("name", flat=True))
-    return next((name for name in spellings if name in known), hosts[0] if hosts else "")
+    return hosts
 
 
 def _short(host: str) -> str:

@@ -1,29 +1,28 @@
 """Alertmanager's webhook: alerts open incidents, join them and close them."""
 
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
-from datetime import datetime, timedelta
+from datetime import datetime
 from typing import Any
 
 from django.core.exceptions import ValidationError
 from django.db import transaction
-from django.utils import timezone
 
 from kb import incidents
-from kb.alerts.reading import Firing, Ignored, read_alert
-from kb.incidents.nearby import run_on
-from kb.incidents.reports import JOIN_WINDOW
+from kb.alerts.filing import Filing
+from kb.alerts.reading import Firing, Ignored, name_hosts, read_alert
+from kb.alerts.resolving import resolve_alerts
 from kb.incidents.storing import lock_surviving
 from kb.models.alert import Alert
-from kb.models.fleet import Fleet
 from kb.models.incident import Incident
-from kb.models.run import Run
-from trainkeep.causes import HARDWARE_CAUSES
 from trainkeep_site.core import authority
+from trainkeep_site.core.batches import batched
 from trainkeep_site.core.locks import lock_history
 
-# Alerts of one name that blame no node are one fault, if they start this close together.
-_TOGETHER = timedelta(minutes=5)
+# The alerts of one transaction, so that no trainer waits long for the lock.
+_AT_ONCE = 500
 
 
 @dataclass
@@ -38,115 +37,67 @@ def receive_alerts(
     alerts: Sequence[Any], *, actor: str, truncated: int = 0, fleet: str | None = None
 ) -> Receipt:
     """Store the alerts of one delivery. One that is odd never holds up the others."""
-    receipt = Receipt(truncated=truncated)
-    touched: dict[str, Incident] = {}
+    reasons: dict[int, str] = {}
+    firings: dict[int, Firing] = {}
     for index, raw in enumerate(alerts):
         try:
-            firing = read_alert(raw)
-            # One transaction each: a delivery that is cut off comes again, and goes on from here.
-            with transaction.atomic(), authority.reporting_new_fact():
-                lock_history()
-                incident = _store(firing, fleet, actor)
-            touched[str(incident.id)] = incident
+            firings[index] = read_alert(raw)
         except Ignored as reason:
-            receipt.ignored.append({"index": index, "reason": str(reason)})
+            reasons[index] = str(reason)
         except ValidationError as error:
-            receipt.ignored.append({"index": index, "reason": " ".join(error.messages)})
-    receipt.incidents = list(touched)
+            reasons[index] = " ".join(error.messages)
+    name_hosts(list(firings.values()))
+
+    # A delivery that is cut off comes again, and goes on from the last transaction.
+    filing = Filing(fleet, actor)
+    waiting = filing.in_order(firings.values(), known=set(_incidents_of(firings.values())))
+    while waiting:
+        with _storing():
+            filing.file_next(waiting, _AT_ONCE)
+    ended = {one.key: one.resolved_at for one in firings.values() if one.resolved_at}
+    _resolve(ended, actor)
+
+    for index, firing in firings.items():
+        if firing.key in filing.refused:
+            reasons[index] = filing.refused[firing.key]
+    filed_in = _incidents_of(firings.values())
+    touched = dict.fromkeys(filed_in[one.key] for one in firings.values() if one.key in filed_in)
     if truncated and touched:
-        _note_truncation(next(iter(touched.values())), truncated, actor)
-    return receipt
+        _note_truncation(Incident.objects.get(id=next(iter(touched))), truncated, actor)
+    ignored = [{"index": index, "reason": reasons[index]} for index in sorted(reasons)]
+    return Receipt([str(key) for key in touched], ignored, truncated)
 
 
-def _store(firing: Firing, fleet: str | None, actor: str) -> Incident:
-    alert = Alert.objects.select_related("incident").filter(key=firing.key).first()
-    if alert is None:
-        alert = Alert.objects.create(
-            key=firing.key,
-            incident=_incident_for(firing, fleet, actor),
-            name=firing.name,
-            host=firing.host,
-            labels=firing.labels,
-            started_at=firing.started_at,
-            ends_fault=firing.ends_fault,
+@contextmanager
+def _storing() -> Iterator[None]:
+    with transaction.atomic(), authority.reporting_new_fact():
+        lock_history()
+        yield
+
+
+def _incidents_of(firings: Any) -> dict[str, Any]:
+    """The id of the incident that each stored alert is now part of, by the alert's key."""
+    return {
+        key: merged_into or own
+        for batch in batched(one.key for one in firings)
+        for key, own, merged_into in Alert.objects.filter(key__in=batch).values_list(
+            "key", "incident", "incident__merged_into"
         )
-    incident = lock_surviving(alert.incident)
-    if firing.resolved_at and alert.resolved_at is None:
-        alert.resolved_at = firing.resolved_at
-        alert.save(update_fields=["resolved_at"])
-        _resolve(alert, firing.resolved_at, incident, actor)
-    return incident
+    }
 
 
-def _incident_for(firing: Firing, fleet: str | None, actor: str) -> Incident:
-    hosts = [firing.host] if firing.host else []
-    # An idle GPU or a slow mount is seen on a node, and is not that node's failure.
-    at_fault = hosts if firing.cause in HARDWARE_CAUSES | {"unknown"} else []
-    run = Run.objects.filter(name=firing.labels.get("run", "")).first()
-    if hosts and not at_fault and not run:
-        run = run_on(hosts, firing.occurred_at)
-    if not at_fault and not run and (sibling := _sibling(firing)):
-        return sibling.incident
-    now = timezone.now()
-    # After this time, the alert is a repeat of one that people were notified of long ago.
-    prompt = firing.started_at <= now <= firing.started_at + JOIN_WINDOW and not firing.resolved_at
-    named = firing.labels.get("fleet") or fleet
-    incident, _ = incidents.report_fault(
-        key=firing.key,
-        source=Incident.Source.ALERT,
-        actor=actor,
-        title=firing.title,
-        cause=firing.cause,
-        signature=firing.signature,
-        advice=firing.advice,
-        nodes=at_fault,
-        run=run,
-        fleet=None if run else named or Fleet.objects.filter(nodes__name=firing.host).first(),
-        occurred_at=firing.occurred_at,
-        detected_at=now if prompt else firing.started_at,
-        details=firing.details,
-    )
-    return incident
-
-
-def _sibling(firing: Firing) -> Alert | None:
-    near = Alert.objects.filter(
-        name=firing.name,
-        started_at__range=(firing.started_at - _TOGETHER, firing.started_at + _TOGETHER),
-        incident__status=Incident.Status.OPEN,
-        incident__run=None,
-        incident__cause=firing.cause,
-    )
-    fleet = firing.labels.get("fleet")
-    return next((one for one in near[:100] if one.labels.get("fleet") == fleet), None)
-
-
-def _resolve(alert: Alert, at: datetime, incident: Incident, actor: str) -> None:
-    where = f" on {alert.host}" if alert.host else ""
-    caution = (
-        "" if alert.ends_fault else " A resolved alert does not show that the fault is repaired."
-    )
-    text = f"The alert {alert.name}{where} resolved at {at.isoformat(timespec='seconds')}.{caution}"
-    incidents.add_note(incident, text, actor=actor)
-    if incident.status != Incident.Status.OPEN or incident.cause == "sdc":
-        return
-    own = Alert.objects.filter(
-        incident__in=[incident.id, *incident.merged.values_list("id", flat=True)]
-    )
-    alerts = list(own.only("host", "resolved_at", "ends_fault"))
-    lasting = [other for other in alerts if not (other.resolved_at and other.ends_fault)]
-    # If a crash or a person also reported the fault, the end of the alert does not resolve it.
-    only_alerts = not incident.reports.exclude(source=Incident.Source.ALERT).exists()
-    at = max(at, incident.occurred_at)
-    down = incident.node_links.filter(cleared_at=None)
-    blamed = down.filter(node__name=alert.host).exists()
-    if blamed and all(other.host != alert.host for other in lasting):
-        incidents.clear_nodes(
-            incident, [alert.host], actor=actor, at=at, reason="Its alerts ended."
-        )
-    if only_alerts and not lasting and not down.exists():
-        ends = [other.resolved_at for other in alerts if other.resolved_at]
-        incidents.stamp_recovery(incident, max(ends), actor=actor)
+def _resolve(ended: dict[str, datetime], actor: str) -> None:
+    for batch in batched(ended, _AT_ONCE):
+        firing = Alert.objects.filter(key__in=batch, resolved_at=None)
+        if not firing.exists():
+            continue
+        with _storing():
+            by_incident = defaultdict(list)
+            for alert in firing:
+                alert.resolved_at = ended[alert.key]
+                by_incident[alert.incident_id].append(alert)
+            for key, some in by_incident.items():
+                resolve_alerts(lock_surviving(Incident(id=key)), some, actor=actor)
 
 
 def _note_truncation(incident: Incident, truncated: int, actor: str) -> None:

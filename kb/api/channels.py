@@ -8,21 +8,30 @@ from rest_framework import serializers
 from rest_framework.request import Request
 from rest_framework.response import Response
 
-from kb.models.notification import Channel, Delivery
+from kb.models.notification import Channel, Delivery, Severity
 from kb.notifications import EVENTS, channels
 from kb.notifications.transports import TRANSPORTS
 from trainkeep_site.core.api.base import ApiView
 from trainkeep_site.core.api.fields import Body, Id, Name
 
+_PATTERNS = "Names, or patterns such as llama-*. Empty for all."
+
 
 class ChannelEdit(Body):
     name = Name()
-    target = serializers.CharField(help_text="A URL, or e-mail addresses.")
+    target = serializers.CharField(help_text="A URL, e-mail addresses, or PagerDuty's key.")
     events = serializers.ListField(
         child=serializers.ChoiceField(list(EVENTS)),
         required=False,
         max_length=100,
         help_text="Empty for every event.",
+    )
+    fleets = serializers.ListField(child=Name(), required=False, help_text=_PATTERNS)
+    runs = serializers.ListField(child=Name(), required=False, help_text=_PATTERNS)
+    severity = serializers.ChoiceField(
+        Severity.values,
+        required=False,
+        help_text="The least that it is sent: by default info, and for PagerDuty critical.",
     )
     enabled = serializers.BooleanField(required=False)
 
@@ -35,10 +44,24 @@ class NewChannel(ChannelEdit):
 class ChannelSerializer(serializers.ModelSerializer):
     target = serializers.SerializerMethodField()
     events = serializers.ListField(child=serializers.CharField())
+    fleets = serializers.ListField(child=serializers.CharField())
+    runs = serializers.ListField(child=serializers.CharField())
 
     class Meta:
         model = Channel
-        fields = ["id", "name", "kind", "target", "events", "enabled", "created_at", "created_by"]
+        fields = [
+            "id",
+            "name",
+            "kind",
+            "target",
+            "events",
+            "fleets",
+            "runs",
+            "severity",
+            "enabled",
+            "created_at",
+            "created_by",
+        ]
 
     def get_target(self, channel: Channel) -> str:
         return channels.shown_target(channel)
@@ -52,10 +75,21 @@ class CreatedChannel(ChannelSerializer):
 class DeliverySerializer(serializers.ModelSerializer):
     event = serializers.CharField(source="notification.event")
     title = serializers.CharField(source="notification.title")
+    severity = serializers.CharField(source="notification.severity")
 
     class Meta:
         model = Delivery
-        fields = ["notification", "event", "title", "state", "tries", "error", "tried_at"]
+        fields = [
+            "notification",
+            "event",
+            "title",
+            "severity",
+            "action",
+            "state",
+            "tries",
+            "error",
+            "tried_at",
+        ]
 
 
 class AdminView(ApiView):

@@ -43,6 +43,8 @@ class DiagnosisSerializer(serializers.Serializer):
     title = serializers.CharField()
     advice = serializers.CharField()
     node = serializers.CharField(allow_null=True)
+    sure = serializers.BooleanField(help_text="The log proves the cause, and the node if named.")
+    cause_is_sure = serializers.BooleanField()
     rank = serializers.IntegerField(allow_null=True)
     evidence = EvidenceLine(many=True)
     signature = serializers.CharField(allow_null=True)

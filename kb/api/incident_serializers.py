@@ -6,6 +6,8 @@ from drf_spectacular.utils import extend_schema_field
 from rest_framework import serializers
 
 from kb.fleet.budgets import phases
+from kb.fleet.named_nodes import named_nodes, nodes_by_incident
+from kb.fleet.placement import shared_by
 from kb.incidents import warnings_for
 from kb.incidents.rules import MAX_TITLE_LENGTH
 from kb.models.incident import Incident, TimelineEntry
@@ -21,10 +23,11 @@ from trainkeep_site.core.api.fields import (
     Step,
     Text,
     Time,
+    Until,
 )
 
 _OPTIONAL: dict[str, Any] = {"required": False, "allow_null": True}
-REPORTED_SOURCES = ["manual", "api", "crash", "guard"]
+REPORTED_SOURCES = ["manual", "api", "crash", "guard", "alert"]
 
 
 class IncidentFields(Body):
@@ -79,8 +82,9 @@ class IncidentFilter(Body):
     kind = serializers.ChoiceField(Incident.Kind.values, required=False)
     source = serializers.ChoiceField(Incident.Source.values, required=False)  # type: ignore[assignment]
     timeout_only = serializers.BooleanField(required=False)
+    merged_into = Id(required=False, help_text="Those that were merged into this one.")
     since = Time(required=False)
-    until = Time(required=False)
+    until = Until(required=False)
 
 
 class PhaseSerializer(serializers.Serializer):
@@ -90,35 +94,56 @@ class PhaseSerializer(serializers.Serializer):
     over = serializers.BooleanField()
 
 
+class IncidentList(serializers.ListSerializer):
+    def to_representation(self, data: Any) -> Any:
+        self.nodes = nodes_by_incident(data)
+        return super().to_representation(data)
+
+
 class IncidentSerializer(serializers.ModelSerializer):
     run = serializers.StringRelatedField(allow_null=True)  # type: ignore[var-annotated]
     fleet = serializers.StringRelatedField()  # type: ignore[var-annotated]
     attempt = serializers.UUIDField(source="attempt_id", allow_null=True)
     merged_into = serializers.UUIDField(source="merged_into_id", allow_null=True)
     nodes = serializers.SerializerMethodField()
+    nodes_share = serializers.SerializerMethodField()
     cleared_nodes = serializers.SerializerMethodField()
     limited_to_runs = serializers.ListField(child=serializers.CharField(), allow_null=True)
+    owner = serializers.CharField(source="assignment.owner", allow_null=True)
+    acknowledged_at = serializers.DateTimeField(
+        source="assignment.acknowledged_at", allow_null=True
+    )
+    acknowledged_by = serializers.CharField(source="assignment.acknowledged_by", allow_null=True)
     phases = serializers.SerializerMethodField()
     warnings = serializers.SerializerMethodField()
 
     class Meta:
         model = Incident
         exclude = ["request_digest", "attempt_id", "budgets"]
+        list_serializer_class = IncidentList
+
+    def to_representation(self, incident: Incident) -> Any:
+        of_page = getattr(self.parent, "nodes", None)
+        self._nodes = named_nodes(incident) if of_page is None else of_page[incident.id]
+        return super().to_representation(incident)
 
     def get_nodes(self, incident: Incident) -> list[str]:
-        return sorted(link.node.name for link in incident.node_links.all())
+        return sorted(node.name for node in self._nodes)
 
     @extend_schema_field(serializers.DictField(child=serializers.DateTimeField()))
     def get_cleared_nodes(self, incident: Incident) -> dict[str, Any]:
-        links = incident.node_links.all()
-        return {link.node.name: link.cleared_at for link in links if link.cleared_at}
+        return {node.name: node.cleared_at for node in self._nodes if node.cleared_at}
 
     @extend_schema_field(PhaseSerializer(many=True))
     def get_phases(self, incident: Incident) -> Any:
         return [vars(phase) for phase in phases(incident)]
 
     def get_warnings(self, incident: Incident) -> list[str]:
-        return warnings_for(incident)
+        made = sorted(node.name for node in self._nodes if node.made_node)
+        return warnings_for(incident, new_nodes=made)
+
+    def get_nodes_share(self, incident: Incident) -> dict[str, str]:
+        return shared_by(self._nodes)
 
 
 class TimelineEntrySerializer(serializers.ModelSerializer):

@@ -2,7 +2,6 @@
 
 import uuid
 
-from django.db.models import prefetch_related_objects
 from django.http import Http404
 from rest_framework.response import Response
 
@@ -24,5 +23,4 @@ class IncidentView(ApiView):
         return incident
 
     def answer(self, incident: Incident, status: int = 200) -> Response:
-        prefetch_related_objects([incident], "node_links__node")
         return Response(IncidentSerializer(incident).data, status=status)

@@ -3,6 +3,7 @@
 import uuid
 
 from drf_spectacular.utils import extend_schema
+from rest_framework import serializers
 from rest_framework.request import Request
 from rest_framework.response import Response
 
@@ -15,7 +16,9 @@ from kb.api.incident_serializers import (
     TimelineEntrySerializer,
 )
 from kb.api.incident_view import IncidentView
+from kb.incidents.clocks import believable, refuse_future
 from kb.incidents.reports import JOINED_SOURCES
+from kb.incidents.rules import MAX_TITLE_LENGTH
 from trainkeep_site.core.api.fields import Body, Hosts, Id, Text, Time
 from trainkeep_site.core.idempotency import request_digest
 
@@ -26,6 +29,13 @@ class Dismissal(Body):
 
 class Merge(Body):
     into = Id()
+    preview = serializers.BooleanField(default=False, help_text="Answer, but change nothing.")
+
+
+class Split(Body):
+    id = Id(required=False)
+    nodes = Hosts()
+    title = Text(max_length=MAX_TITLE_LENGTH)
 
 
 class Clearance(Body):
@@ -47,9 +57,7 @@ class Incidents(IncidentView):
     def get(self, request: Request) -> Response:
         """Incidents, newest first. `q` searches their words, nodes, comments and logs."""
         found = self.visible(incidents.list_incidents(**self.query(IncidentFilter)))
-        return self.page(
-            found.prefetch_related("run", "fleet", "node_links__node"), IncidentSerializer
-        )
+        return self.page(found.prefetch_related("run", "fleet", "assignment"), IncidentSerializer)
 
     @extend_schema(
         request=NewIncident, responses={200: IncidentSerializer, 201: IncidentSerializer}
@@ -58,7 +66,7 @@ class Incidents(IncidentView):
         """Log an incident. A `crash` or `guard` report may join the one open for the same fault."""
         body = self.body(NewIncident)
         self.require_run(body.get("run"))
-        body["request_digest"] = request_digest(body)
+        body = believable(body) | {"request_digest": request_digest(body)}
         if body.get("source") in JOINED_SOURCES:
             key = str(body.get("id") or uuid.uuid4())
             incident, new = incidents.report_fault(key=key, actor=self.actor, **body)
@@ -80,6 +88,7 @@ class OneIncident(IncidentView):
         incident, changes = self.incident(id), self.body(IncidentEdit, partial=True)
         if "run" in changes:
             self.require_run(changes["run"])
+        changes = believable(changes, incident)
         return self.answer(incidents.update_incident(incident, actor=self.actor, **changes))
 
 
@@ -111,8 +120,33 @@ class MergeInto(IncidentView):
     @extend_schema(request=Merge, responses=IncidentSerializer)
     def post(self, request: Request, id: uuid.UUID) -> Response:
         """Merge this incident into another, and answer with that one."""
-        duplicate, into = self.incident(id), self.incident(self.body(Merge)["into"])
+        duplicate, body = self.incident(id), self.body(Merge)
+        into = self.incident(body["into"])
+        if body["preview"]:
+            with incidents.previewed_merge(duplicate, into=into, actor=self.actor) as merged:
+                return self.answer(merged)
         return self.answer(incidents.merge_incidents(duplicate, into=into, actor=self.actor))
+
+
+class Unmerge(IncidentView):
+    run_scoped = False
+
+    @extend_schema(request=None, responses=IncidentSerializer)
+    def post(self, request: Request, id: uuid.UUID) -> Response:
+        """Undo the merge of this incident into another."""
+        return self.answer(incidents.undo_merge(self.incident(id), actor=self.actor))
+
+
+class SplitOff(IncidentView):
+    run_scoped = False
+
+    @extend_schema(request=Split, responses={200: IncidentSerializer, 201: IncidentSerializer})
+    def post(self, request: Request, id: uuid.UUID) -> Response:
+        """Move some of its nodes to a new incident, and answer with that."""
+        part, new = incidents.split_incident(
+            self.incident(id), actor=self.actor, **self.body(Split)
+        )
+        return self.answer(part, 201 if new else 200)
 
 
 class Clear(IncidentView):
@@ -120,6 +154,7 @@ class Clear(IncidentView):
     def post(self, request: Request, id: uuid.UUID) -> Response:
         """Declare nodes fit again. For `sdc`, what they compute from then on is not tainted."""
         incident, body = self.incident(id), self.body(Clearance)
+        refuse_future({"at": body.get("at")})
         return self.answer(incidents.clear_nodes(incident, actor=self.actor, **body))
 
 

@@ -2,6 +2,7 @@
 
 from django.http import Http404
 
+from kb.fleet.inventory import find_node
 from kb.models.fleet import Fleet, Node
 
 
@@ -12,6 +13,6 @@ def fleet_named(name: str) -> Fleet:
 
 
 def node_named(name: str) -> Node:
-    if node := Node.objects.select_related("fleet").filter(name=name).first():
+    if node := find_node(name):
         return node
     raise Http404(f"No node is named {name}.")

@@ -1,5 +1,7 @@
 """Nodes: their states, their history, and the evidence for sending one back."""
 
+from typing import Any
+
 from django.db import transaction
 from django.http import FileResponse
 from drf_spectacular.types import OpenApiTypes
@@ -10,13 +12,13 @@ from rest_framework.response import Response
 
 from kb.api.lookups import node_named
 from kb.exports.evidence_pack import evidence_pack
-from kb.fleet import nodes
-from kb.fleet.inventory import ensure_fleet, ensure_nodes
+from kb.fleet import nodes, placement
+from kb.fleet.inventory import ensure_fleet, new_node_warning, node_names
 from kb.models.fleet import Fleet, Node, NodeEvent
 from trainkeep import hostlist
 from trainkeep_site.core.api.base import ApiView
 from trainkeep_site.core.api.downloads import Download
-from trainkeep_site.core.api.fields import Body, Name, Text
+from trainkeep_site.core.api.fields import Body, Hosts, Name, Text
 from trainkeep_site.core.locks import lock_history
 from trainkeep_site.core.names import check_node_name
 
@@ -27,12 +29,26 @@ class FleetFilter(Body):
 
 class NodeFilter(FleetFilter):
     state = serializers.ChoiceField(Node.State.values, required=False)
+    rack = Name(required=False)
+    switch = Name(required=False)
 
 
-class NodeEdit(Body):
-    state = serializers.ChoiceField(Node.State.values)
+class Place(Body):
+    fleet = Name(required=False, help_text="A node that is in another fleet moves to this one.")
+    with_history = serializers.BooleanField(
+        required=False, help_text="Bring along the incidents that stopped no run."
+    )
+    rack = Name(required=False, allow_blank=True)
+    switch = Name(required=False, allow_blank=True)
+
+
+class NodeEdit(Place):
+    state = serializers.ChoiceField(Node.State.values, required=False)
     reason = Text(max_length=2_000)
-    fleet = Name(required=False, help_text="Where a node that is not yet known belongs.")
+
+
+class NodesEdit(Place):
+    nodes = Hosts()
 
 
 class NodeSerializer(serializers.ModelSerializer):
@@ -41,6 +57,15 @@ class NodeSerializer(serializers.ModelSerializer):
     class Meta:
         model = Node
         exclude = ["id"]
+
+
+class EditedNodeSerializer(NodeSerializer):
+    warnings = serializers.ListField(child=serializers.CharField())
+
+
+class EditedNodesSerializer(serializers.Serializer):
+    count = serializers.IntegerField()
+    warnings = serializers.ListField(child=serializers.CharField())
 
 
 class NodeEventSerializer(serializers.ModelSerializer):
@@ -61,11 +86,17 @@ class Nodes(ApiView):
     def get(self, request: Request) -> Response:
         query = self.query(NodeFilter)
         found = Node.objects.select_related("fleet")
-        if fleet := _fleet(query.get("fleet")):
+        if fleet := _fleet(query.pop("fleet", None)):
             found = found.filter(fleet=fleet)
-        if "state" in query:
-            found = found.filter(state=query["state"])
-        return self.page(found, NodeSerializer)
+        return self.page(found.filter(**query), NodeSerializer)
+
+    @extend_schema(request=NodesEdit, responses=EditedNodesSerializer)
+    def patch(self, request: Request) -> Response:
+        """Give many nodes a fleet, a rack or a switch."""
+        body = self.body(NodesEdit)
+        names = node_names(body.pop("nodes"))
+        with transaction.atomic():
+            return Response({"count": len(names), "warnings": _put(names, body, self.actor)})
 
 
 class Exclusions(ApiView):
@@ -84,16 +115,22 @@ class OneNode(ApiView):
     def get(self, request: Request, node: str) -> Response:
         return Response(NodeSerializer(node_named(node)).data)
 
-    @extend_schema(request={"application/json": NodeEdit}, responses=NodeSerializer)
+    @extend_schema(request={"application/json": NodeEdit}, responses=EditedNodeSerializer)
     def patch(self, request: Request, node: str) -> Response:
-        """Assign a state. `in_service` also clears the node in every incident that keeps it out."""
+        """Assign a state, a fleet, a rack or a switch.
+
+        `in_service` also clears the node in every incident that keeps it out.
+        """
         body = self.body(NodeEdit)
+        state, reason = body.pop("state", None), body.pop("reason", "")
+        if not (state or body):
+            raise serializers.ValidationError({"state": "Give a state, fleet, rack or switch."})
         with transaction.atomic():
-            lock_history()
-            found = Node.objects.filter(name=check_node_name(node, "node")).first()
-            found = found or ensure_nodes([node], ensure_fleet(body.get("fleet")))[0]
-            nodes.set_state(found, body["state"], actor=self.actor, reason=body.get("reason", ""))
-        return Response(NodeSerializer(found).data)
+            warnings = _put([check_node_name(node, "node")], body, self.actor)
+            found = node_named(node)
+            if state:
+                nodes.set_state(found, state, actor=self.actor, reason=reason)
+        return Response({**NodeSerializer(found).data, "warnings": warnings})
 
 
 class History(ApiView):
@@ -119,3 +156,11 @@ def _fleet(name: str | None) -> Fleet | None:
     if name and fleet is None:
         raise serializers.ValidationError({"fleet": f"No fleet is named {name}."})
     return fleet
+
+
+def _put(names: list[str], body: dict[str, Any], actor: str) -> list[str]:
+    """Returns the warnings. Needs a transaction."""
+    lock_history()
+    fleet = ensure_fleet(body.pop("fleet")) if "fleet" in body else None
+    new = placement.put_nodes(names, actor=actor, fleet=fleet, **body)
+    return [new_node_warning(new)] if new else []

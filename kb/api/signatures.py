@@ -106,3 +106,20 @@ class TrySignature(ApiView):
         pattern = body.get("pattern") or signatures.suggest_pattern(body["line"])
         matches = signatures.matching_incidents(pattern)
         return Response(SignatureMatches({"pattern": pattern, **vars(matches)}).data)
+
+
+class MissSerializer(serializers.Serializer):
+    pattern = serializers.CharField(help_text="Offered as the pattern of a new signature.")
+    cause = serializers.CharField(help_text="The one that people most often gave it.")
+    line = serializers.CharField()
+    evidence = serializers.UUIDField()
+    last_seen = serializers.DateTimeField()
+    incidents = serializers.ListField(child=serializers.UUIDField())
+
+
+class UnknownErrors(ApiView):
+    @extend_schema(responses=MissSerializer(many=True))
+    def get(self, request: Request) -> Response:
+        """Errors that recur and that no signature matches, the most frequent first."""
+        found = MissSerializer(signatures.recurring_misses(), many=True)
+        return Response({"results": found.data, "next": None})

@@ -81,8 +81,8 @@ def _fleet(fleet: Fleet) -> dict[str, Any]:
         "name": fleet.name,
         "gpus_per_node": fleet.gpus_per_node,
         "demo": fleet.demo,
-        "history_ends_at": fleet.history_ends_at,
         "sizes": [{"since": size.since, "nodes": size.nodes} for size in sizes],
+        "spans": list(fleet.spans.order_by("since").values("source", "label", "since", "until")),
     }
 
 

@@ -3,14 +3,27 @@
 import re
 from collections.abc import Iterable, Sequence
 from datetime import UTC, datetime
+from urllib.parse import quote
 
 _MARKUP = re.compile(r"[\\`*\[\]<>|&~$]|(?<![^\W_])_|_(?![^\W_])|#(?=[\s#]|$)")
+# Without the punctuation that may follow an address in a sentence.
+_ADDRESS = re.compile(r"(https?://[^\s<>`\"]*[^\s<>`\"'.,;:!?)\]])")
+_SAFE_IN_ADDRESS = "%/:?#[]@!$&'()*+,;="
 _BLOCK_START = re.compile(r"^(\d+(?=[.)](?:\s|$))|(?=[-+=]))")
 
 
 def inline(text: object) -> str:
     """Text on one line, for a heading or a cell."""
-    return _MARKUP.sub(r"\\\g<0>", " ".join(str(text).split()))
+    parts = _ADDRESS.split(" ".join(str(text).split()))
+    return "".join(
+        address(part) if index % 2 else _MARKUP.sub(r"\\\g<0>", part)
+        for index, part in enumerate(parts)
+    )
+
+
+def address(url: str) -> str:
+    """A link that shows where it leads. Backslashes would become part of it, so it has none."""
+    return f"<{quote(url, safe=_SAFE_IN_ADDRESS)}>"
 
 
 def paragraph(text: str) -> str:

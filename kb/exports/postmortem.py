@@ -2,15 +2,19 @@
 
 from collections.abc import Iterator
 
+from django.db.models.functions import Right
+
 from kb.exports import markdown
 from kb.fleet.budgets import PHASE_ENDS, phases
 from kb.incidents import warnings_for
+from kb.models.evidence import Evidence
 from kb.models.incident import Incident, TimelineEntry
 from trainkeep import hostlist
 from trainkeep.causes import CAUSES
-from trainkeep.reliability import spoken_duration
+from trainkeep_site.core.address import public_link
 
 _NOT_RECORDED = "Not recorded."
+_END_LINES, _END_CHARACTERS = 30, 10_000
 
 
 def postmortem(incident: Incident) -> str:
@@ -45,8 +49,7 @@ def _blocks(incident: Incident) -> Iterator[str]:
             [
                 phase.name,
                 markdown.moment(getattr(incident, PHASE_ENDS[phase.name])),
-                "" if phase.seconds is None else spoken_duration(phase.seconds),
-                "" if phase.budget_seconds is None else spoken_duration(phase.budget_seconds),
+                *phase.in_words(),
                 "over" if phase.over else "",
             ]
             for phase in phases(incident)
@@ -57,22 +60,33 @@ def _blocks(incident: Incident) -> Iterator[str]:
         ["When", "Who", "What"],
         [[markdown.moment(one.at), one.actor, _describe(one)] for one in incident.timeline.all()],
     )
-    for index, evidence in enumerate(incident.evidence.defer("text")):
+    ends = incident.evidence.defer("text").annotate(end=Right("text", _END_CHARACTERS))
+    for index, evidence in enumerate(ends):
         if index == 0:
             yield "## Evidence"
         yield f"### {markdown.inline(evidence.title)}"
-        about = [evidence.kind, evidence.url or evidence.reference, f"added by {evidence.author}"]
+        about = [evidence.kind, evidence.reference, f"added by {evidence.author}"]
         about += [markdown.moment(evidence.added_at), evidence.digest]
         yield markdown.inline(", ".join(str(part) for part in about if part))
+        if evidence.kind in (Evidence.Kind.LOG, Evidence.Kind.FILE):
+            yield markdown.address(public_link(f"/incidents/evidence/{evidence.id}/download/"))
+        elif evidence.url:
+            yield markdown.address(evidence.url)
         if evidence.marks:
             yield markdown.code(
                 "\n".join(f"{one['line']}: {one['text']}" for one in evidence.marks)
             )
+        if evidence.end and not (evidence.marks and incident.signature):
+            if evidence.kind == Evidence.Kind.LOG:
+                yield "The end of the log:"
+            yield markdown.code("\n".join(evidence.end.rstrip().split("\n")[-_END_LINES:]))
 
 
 def _facts(incident: Incident) -> Iterator[tuple[str, object]]:
     yield "Incident", incident.id
     yield "Status", incident.status
+    if assignment := getattr(incident, "assignment", None):
+        yield "Owner", assignment.owner
     yield "Kind", incident.kind
     yield "Cause", CAUSES[incident.cause]
     yield "Fleet", incident.fleet

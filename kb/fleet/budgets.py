@@ -1,15 +1,19 @@
 """How long each phase of an incident may take, and how long it took."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
-from datetime import datetime
+from datetime import UTC, datetime
 
 from django.core.exceptions import ValidationError
+from django.db import transaction
 from django.utils import timezone
 
 from kb.models.fleet import Fleet
 from kb.models.incident import Incident
 from trainkeep.causes import CAUSES, GPU_CAUSES
+from trainkeep.reliability import spoken_duration
+from trainkeep_site.accounts import audit
 
 # Each phase, and the time that ends it.
 PHASE_ENDS = {
@@ -19,8 +23,12 @@ PHASE_ENDS = {
     "recover": "recovered_at",
 }
 TIMES = ("occurred_at", *PHASE_ENDS.values())
+# In an incident's details: the job had recovered by this time, but nobody knows how long before.
+RECOVERED_BY = "recovered_no_later_than"
 DEFAULT_SECONDS = {"detect": 300.0, "localize": 300.0, "restart": 300.0, "recover": 600.0}
 GPU_DETECT_SECONDS = 60.0
+# The budgets that causes have of their own from the start, by (phase, cause).
+_OWN_DEFAULTS = {("detect", cause): GPU_DETECT_SECONDS for cause in GPU_CAUSES}
 
 
 @dataclass(frozen=True)
@@ -29,6 +37,15 @@ class Phase:
     seconds: float | None
     budget_seconds: float | None
     over: bool
+
+    def in_words(self, spoken: Callable[[float], str] = spoken_duration) -> tuple[str, str]:
+        """Its length and its budget. An overrun that rounding would hide is given in seconds."""
+        took, budget = (
+            "" if one is None else spoken(one) for one in (self.seconds, self.budget_seconds)
+        )
+        if self.over and took == budget and self.seconds and self.budget_seconds:
+            took = f"{budget} + {math.ceil(self.seconds - self.budget_seconds):,} s"
+        return took, budget
 
 
 class FleetBudgets:
@@ -45,14 +62,14 @@ class FleetBudgets:
 
     def for_cause(self, cause: str, at: datetime | None = None) -> dict[str, float]:
         """Seconds by phase: the cause's own budget, else the fleet's, else the default."""
-        chosen = self.chosen(at)
-        defaults = DEFAULT_SECONDS | ({"detect": GPU_DETECT_SECONDS} if cause in GPU_CAUSES else {})
+        chosen = _OWN_DEFAULTS | self.chosen(at)
         return {
             phase: chosen.get((phase, cause), chosen.get((phase, ""), default))
-            for phase, default in defaults.items()
+            for phase, default in DEFAULT_SECONDS.items()
         }
 
 
+@transaction.atomic
 def set_budget(
     fleet: Fleet, *, phase: str, cause: str = "", seconds: float | None, actor: str
 ) -> None:
@@ -63,9 +80,19 @@ def set_budget(
         raise ValidationError({"cause": f"The causes are: {', '.join(CAUSES)}."})
     if seconds is not None and not (math.isfinite(seconds) and 1 <= seconds <= 365 * 86_400):
         raise ValidationError({"seconds": "A budget lies between one second and one year."})
-    if FleetBudgets(fleet).chosen().get((phase, cause)) != seconds:
+    before = FleetBudgets(fleet)
+    if before.chosen().get((phase, cause)) != seconds:
         now = timezone.now()
         fleet.budgets.create(phase=phase, cause=cause, seconds=seconds, since=now, actor=actor)
+        audit.record(
+            actor,
+            "budget.set",
+            fleet.name,
+            phase=phase,
+            cause=cause or "any without its own",
+            old_seconds=before.for_cause(cause)[phase],
+            new_seconds=FleetBudgets(fleet).for_cause(cause)[phase],
+        )
 
 
 def phases(incident: Incident) -> list[Phase]:
@@ -77,12 +104,18 @@ def phases(incident: Incident) -> list[Phase]:
     found, began = [], incident.occurred_at
     for name, field in PHASE_ENDS.items():
         ended = getattr(incident, field)
-        seconds = (ended - began).total_seconds() if ended else None
+        is_timed = ended and not (name == "recover" and _is_only_a_bound(incident, ended))
+        seconds = (ended - began).total_seconds() if is_timed else None
         budget = incident.budgets.get(name) if incident.kind == Incident.Kind.UNPLANNED else None
         over = seconds is not None and budget is not None and seconds > budget
         found.append(Phase(name, seconds, budget, over))
         began = ended or began
     return found
+
+
+def _is_only_a_bound(incident: Incident, recovered_at: datetime) -> bool:
+    """It is no longer one once somebody has corrected the time."""
+    return bool(incident.details.get(RECOVERED_BY) == recovered_at.astimezone(UTC).isoformat())
 
 
 def running_phase(incident: Incident, now: datetime | None = None) -> Phase | None:
@@ -97,6 +130,10 @@ def running_phase(incident: Incident, now: datetime | None = None) -> Phase | No
     began = (
         getattr(incident, TIMES[last]) if last else max(incident.occurred_at, incident.created_at)
     )
-    seconds = max(0.0, ((now or timezone.now()) - began).total_seconds())
+    now = now or timezone.now()
+    if incident.occurred_at > now:
+        # A clock that runs ahead must not hold off the pager.
+        began = incident.created_at
+    seconds = max(0.0, (now - began).total_seconds())
     budget = phase.budget_seconds
     return Phase(phase.name, seconds, budget, budget is not None and seconds > budget)

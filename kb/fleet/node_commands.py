@@ -1,5 +1,7 @@
 """The operator's own commands, such as `scontrol`, that run when a node changes state."""
 
+from django.db.models import prefetch_related_objects
+
 from kb.models.fleet import Fleet, Node, NodeEvent
 from trainkeep_site.core import jobs
 from trainkeep_site.core.config import config
@@ -11,6 +13,7 @@ def record_events(events: list[NodeEvent]) -> None:
     configured = config().node_commands if events else {}
     if configured:
         demo_fleets = set(Fleet.objects.filter(demo=True).values_list("id", flat=True))
+        prefetch_related_objects(events, "node")
         for event in events:
             name = _command_for(event)
             if name in configured and event.node.fleet_id not in demo_fleets and not _staged(event):
@@ -41,8 +44,8 @@ def _command_for(event: NodeEvent) -> str:
         return "suspect"
     if state == Node.State.SPARE:
         return "reserve"
-    # A suspect node is released as soon as its job trains elsewhere. If no trainkeep command took
-    # it out, a release command could only undo what the scheduler's health check or an admin did.
+    # If no trainkeep command took a suspect node out, a release command could only undo what the
+    # scheduler's health check or an admin did.
     return "release" if previous != Node.State.SUSPECT or _taken_out(event.node) else ""
 
 

@@ -1,12 +1,13 @@
 """What every importer is given, and what it answers."""
 
 import hashlib
+import re
 import uuid
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field, replace
-from datetime import datetime, tzinfo
+from datetime import datetime, timedelta, tzinfo
 from typing import Any
 
 from django.core.exceptions import ValidationError
@@ -14,6 +15,7 @@ from django.core.exceptions import ValidationError
 from kb.fleet.fleets import MAX_SIZE
 from trainkeep.diagnose import LogError
 from trainkeep.diagnose.reading import find_encoding
+from trainkeep.diagnose.secrets import mask_secrets
 from trainkeep.errors import TrainkeepError
 from trainkeep.times import TimeError, parse_time, parse_zone
 
@@ -28,9 +30,14 @@ class Options:
     """What a file does not say about itself. Each importer uses some of these."""
 
     fleet: str = ""
-    # The fleet's size, and when its history starts.
+    # The fleet's size.
     nodes: int | None = None
+    # The time that the file covers. By default from its first event to its last.
     start: str = ""
+    end: str = ""
+    # What a table's columns hold, each as `HEADING=FIELD`, and which sheet of a workbook it is.
+    column: Sequence[str] = ()
+    sheet: str = ""
     # Without it, that of a table is detected, and a log or JSON is read as UTF-8.
     encoding: str = ""
     # For times that name no zone.
@@ -55,6 +62,11 @@ class Options:
         except LogError as error:
             raise ValidationError({"encoding": f"{error}."}) from error
 
+    def given(self) -> dict[str, Any]:
+        """Those that are set, as JSON."""
+        values = asdict(self) | {"column": list(self.column)}
+        return {name: value for name, value in values.items() if value}
+
     @property
     def tzinfo(self) -> tzinfo:
         try:
@@ -67,13 +79,16 @@ class Options:
         return self.dates == "day-first" if self.dates else None
 
     def time(self, name: str) -> datetime | None:
-        """The option `start` or `boot`, if it was given."""
+        """The option `start`, `end` or `boot`, if it was given. An end includes its whole day."""
         text = getattr(self, name)
         try:
             zone, order = self.tzinfo, self.day_first
-            return parse_time(text, zone, day_first=order, relative=False) if text else None
+            time = parse_time(text, zone, day_first=order, relative=False) if text else None
         except TimeError as error:
             raise ValidationError({name: f"{error}."}) from error
+        if time and name == "end" and not re.search(r"(?i):|\d{9}|\d ?[ap]m|noon|midnight", text):
+            return (time.astimezone(zone) + timedelta(days=1)).astimezone(time.tzinfo)
+        return time
 
 
 @dataclass(frozen=True)
@@ -87,6 +102,16 @@ class SampleRow:
     cause: str
     run: str
     nodes: str
+    ended_at: datetime | None = None
+
+
+@dataclass(frozen=True)
+class Column:
+    """A column of a table, and the field that it was read as."""
+
+    heading: str
+    field: str
+    example: str
 
 
 @dataclass
@@ -100,6 +125,8 @@ class Tally:
 class Outcome:
     """What an import did or, in a preview, would do."""
 
+    # Of the import's record. None where it stored nothing.
+    id: int | None = field(default=None, kw_only=True)
     # One sentence on what the file holds.
     summary: str = ""
     fleets: list[str] = field(default_factory=list)
@@ -109,16 +136,19 @@ class Outcome:
     skipped: Counter[str] = field(default_factory=Counter)
     # What was assumed, and what the file could not tell.
     notes: list[str] = field(default_factory=list)
+    # Why rows will not count, or may be wrong.
+    warnings: list[str] = field(default_factory=list)
+    # The first corrections of incidents that were on record.
+    corrections: list[str] = field(default_factory=list)
+    # The import whose place it takes, and how many of that one's records go.
+    replaces: int | None = None
+    removed: int = 0
+    columns: list[Column] = field(default_factory=list)
     sample: list[SampleRow] = field(default_factory=list)
     preview: bool = False
 
     def to_dict(self) -> dict[str, Any]:
         return asdict(replace(self, skipped=Counter())) | {"skipped": dict(self.skipped)}
-
-
-# An importer reads and checks a file without touching the database, and returns the step that
-# stores it, given the actor. So trainers wait for the writing only.
-Store = Callable[[str], Outcome]
 
 
 class Problems:
@@ -139,6 +169,8 @@ class Problems:
         try:
             yield
         except ValidationError as error:
+            if "file" in error.message_dict:
+                raise
             for name, messages in error.message_dict.items():
                 self.add(line, f"{name}: {' '.join(messages)}")
         except TrainkeepError as error:
@@ -167,5 +199,6 @@ def record_id(*parts: object) -> uuid.UUID:
 
 
 def quote(text: object) -> str:
-    shown = str(text)
+    # Masked first, as a secret that is cut short would no longer be recognised.
+    shown = mask_secrets(str(text)[:1_000])
     return repr(shown if len(shown) <= 60 else f"{shown[:57]}...")

@@ -3,23 +3,21 @@
 import re
 from collections.abc import Iterator
 from datetime import timedelta
-from functools import partial
 
 from django.core.exceptions import ValidationError
 from django.db.models import Q
 from django.utils import timezone
 
-from kb.fleet.inventory import ensure_fleet, known_fleet
+from kb.fleet.inventory import known_fleet
 from kb.importers.base import (
     MAX_FILE_BYTES,
     Options,
-    Outcome,
-    Store,
     record_id,
     refuse,
     unreadable,
 )
-from kb.importers.storing import add_sample, store_incidents, without_known_end
+from kb.importers.staging import Staging
+from kb.importers.storing import add_sample, without_known_end
 from kb.incidents import PastIncident
 from kb.models.incident import Incident
 from kb.signatures import enabled_signatures
@@ -35,7 +33,7 @@ MAX_EPISODES = 10_000
 _XID = re.compile(r"(S?Xid) \([^)]{0,50}\): (\d+)")
 
 
-def read(data: bytes, options: Options) -> Store:
+def read(data: bytes, options: Options, staging: Staging) -> None:
     if not data.strip():
         raise refuse("The file is empty.")
     try:
@@ -44,30 +42,29 @@ def read(data: bytes, options: Options) -> Store:
         raise unreadable(error) from error
     if len(episodes) > MAX_EPISODES:
         raise refuse(f"The log has more than {MAX_EPISODES:,} faults. Split it.")
-    return partial(_store, episodes, options)
-
-
-def _store(episodes: list[Episode], options: Options, actor: str) -> Outcome:
+    outcome, hosts = staging.outcome, sorted({one.host for one in episodes if one.host})
     if not episodes:
-        return Outcome("The log shows no fault.")
-    hosts = sorted({episode.host for episode in episodes if episode.host})
-    outcome = Outcome(f"{counted(len(episodes), 'fault')} on {counted(len(hosts), 'node')}.")
-    fleet = (None if options.fleet else known_fleet(hosts)) or ensure_fleet(options.fleet)
-    records = []
+        outcome.summary = "The log shows no fault."
+        return
+    outcome.summary = f"{counted(len(episodes), 'fault')} on {counted(len(hosts), 'node')}."
+    usual = None if options.fleet else known_fleet(hosts)
+    # One node's log does not show that the rest of its fleet was sound, so it covers no span.
+    fleet, records, known = staging.fleet(usual.name if usual else options.fleet), [], []
     for episode in episodes:
         record = _record(episode)
         add_sample(outcome, episode.events[0].line, record)
-        if _already_known(record.incident, episode):
-            outcome.incidents.unchanged += 1
+        if same := _already_known(record.incident, episode, staging.replaced_batches):
+            known.append(same)
         else:
             records.append(record)
-    store_incidents(fleet, records, outcome, actor)
+    outcome.incidents.unchanged += len(known)
+    staging.keep(known)
+    staging.add_incidents(fleet, records)
     if any(record.nodes for record in records):
         outcome.notes.append(
             "A kernel log does not say when a node was repaired. These faults count as failures, "
             "add no downtime, and take no node out of service."
         )
-    return outcome
 
 
 def _placed_events(data: bytes, options: Options) -> Iterator[Event]:
@@ -122,8 +119,8 @@ def _record(episode: Episode) -> PastIncident:
     return record
 
 
-def _already_known(incident: Incident, episode: Episode) -> bool:
-    """Whether an alert or another copy of the log already reported the fault.
+def _already_known(incident: Incident, episode: Episode, replaced: set[int]) -> Incident | None:
+    """The fault as an alert or another copy of the log already reported it.
 
     Copies can differ, because times drift and old lines are dropped.
     """
@@ -139,4 +136,5 @@ def _already_known(incident: Incident, episode: Episode) -> bool:
         nodes__name=episode.host,
         occurred_at__range=(began - QUIET, began + QUIET),
     )
-    return any(Incident.objects.filter(known).exists() for known in (from_log, reported))
+    others = Incident.objects.exclude(import_batch__in=replaced).only("import_batch")
+    return others.filter(from_log).first() or others.filter(reported).first()

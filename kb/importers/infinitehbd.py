@@ -3,24 +3,24 @@
 from collections import Counter, defaultdict, deque
 from dataclasses import dataclass
 from datetime import datetime, timedelta
-from functools import partial
 from typing import Any
 
 from django.core.exceptions import ValidationError
 
-from kb.fleet.inventory import ensure_fleet
-from kb.importers.base import Options, Outcome, Problems, Store, quote, record_id, refuse
+from kb.importers.base import Options, Problems, quote, record_id, refuse
 from kb.importers.causes import cause_from_words
-from kb.importers.storing import add_sample, extend_history, record_size, store_incidents
-from kb.importers.tables import key_of
-from kb.importers.text import decode, json_records
+from kb.importers.json_records import JsonRecords
+from kb.importers.staging import Staging
+from kb.importers.storing import add_sample
+from kb.importers.tables import TimeReader, key_of
+from kb.importers.text import decode
 from kb.incidents import PastIncident
 from kb.incidents.rules import clean_title
 from kb.models.incident import Incident
 from trainkeep_site.core.names import check_node_name
 from trainkeep_site.core.text import counted, storable
 
-OPTIONS = ("fleet", "nodes", "start", "zone", "dates", "encoding")
+OPTIONS = ("fleet", "nodes", "start", "end", "zone", "dates", "encoding")
 _MAX_DAYS = 36_500
 
 
@@ -40,7 +40,7 @@ class _Fault:
     end_day: float | None = None
 
 
-def read(data: bytes, options: Options) -> Store:
+def read(data: bytes, options: Options, staging: Staging) -> None:
     start = options.time("start")
     if options.nodes is None:
         raise ValidationError(
@@ -53,25 +53,15 @@ def read(data: bytes, options: Options) -> Store:
     seen = len({event.node for event in events})
     if options.nodes < seen:
         raise ValidationError({"nodes": f"The trace alone names {seen:,} nodes."})
-    outcome = Outcome(
+    end, outcome = _time(start, events[-1].day), staging.outcome
+    TimeReader(options, ()).check_past(end, "start")
+    outcome.summary = (
         f"{counted(len(faults), 'fault')} on {counted(seen, 'node')} "
         f"make {counted(_outages(events), 'outage')}."
     )
     if unended := sum(fault.end_day is None for fault in faults):
         outcome.notes.append(f"{counted(unended, 'fault')} had not ended when the trace did.")
-    history = (start, _time(start, events[-1].day))
-    return partial(_store, faults, options.fleet, options.nodes, history, outcome)
-
-
-def _store(
-    faults: list[_Fault],
-    fleet_name: str,
-    size: int,
-    history: tuple[datetime, datetime],
-    outcome: Outcome,
-    actor: str,
-) -> Outcome:
-    fleet, (start, end) = ensure_fleet(fleet_name), history
+    fleet = staging.fleet(options.fleet)
     records, repeats = [], Counter[tuple[object, ...]]()
     for fault in faults:
         marks = (fault.start.node, fault.start.day, *map(key_of, fault.start.fault))
@@ -80,19 +70,16 @@ def _store(
         record.incident.id = record_id("infinitehbd", fleet.name, *marks, repeats[marks])
         records.append(record)
         add_sample(outcome, fault.start.line, record)
-    _check_same_start(records, start)
-
-    # A fleet that is in use has a history that goes on.
-    if fleet.history_ends_at or not (fleet.runs.exists() or fleet.incidents.exists()):
-        extend_history(fleet, end)
-    record_size(fleet, start, size, outcome)
-    store_incidents(fleet, records, outcome, actor)
-    return outcome
+    if not staging.source.replaces:
+        _check_same_start(records, start)
+    staging.effects.set_size(fleet, start, options.nodes)
+    staging.effects.cover(fleet, start, end, options)
+    staging.add_incidents(fleet, records)
 
 
 def _read_events(text: str) -> list[_Event]:
     problems, events = Problems(), []
-    for line, record in json_records(text, "events"):
+    for line, record in JsonRecords(text, "events"):
         with problems.at(line):
             events.append(_event(line, record))
     problems.raise_if_any()
@@ -177,11 +164,11 @@ def _time(start: datetime, day: float) -> datetime:
 
 def _check_same_start(records: list[PastIncident], start: datetime) -> None:
     some = {record.incident.id: record.incident.occurred_at for record in records[:500]}
-    stored = Incident.objects.filter(id__in=some, version=1).first()
+    stored = Incident.objects.filter(id__in=some).exclude(timeline__kind="edit").first()
     if stored and (shift := stored.occurred_at - some[stored.id]):
         raise ValidationError(
             {
                 "start": f"This fleet already has the trace, starting at "
-                f"{(start + shift).isoformat()}. Use that start, or another fleet."
+                f"{(start + shift).isoformat()}. Use that start, or replace that import."
             }
         )

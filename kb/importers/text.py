@@ -1,26 +1,21 @@
-"""An uploaded file as text, or as JSON that knows its line numbers."""
+"""An uploaded file as text."""
 
-import json
 import math
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
 
 import charset_normalizer
 from django.core.exceptions import ValidationError
 
-from kb.importers.base import MAX_FILE_BYTES, MAX_ROWS, Options, Outcome, quote, refuse, unreadable
+from kb.importers.base import MAX_FILE_BYTES, Options, Outcome, quote, refuse, unreadable
+from kb.importers.workbooks import is_workbook
 from trainkeep.diagnose import LogError, read_text
 from trainkeep.diagnose.reading import unpack
 
-_SPREADSHEETS = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
 # Among all that it knows, charset-normalizer takes a short Russian or French table for Czech.
-_TABLE_ENCODINGS = [
-    *("ascii", "utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32"),
-    *("cp1252", "cp1251", "cp932", "gb18030"),
-]
-_GAP = re.compile(r"\s*")
+_TABLE_ENCODINGS = ["ascii", "utf_8", "cp1252", "cp1251", "cp932", "gb18030"]
+_WIDE_ENCODINGS = ["utf_16", "utf_16_le", "utf_16_be", "utf_32"]
 
 
 def decode(data: bytes, options: Options) -> str:
@@ -35,10 +30,15 @@ def decode_table(data: bytes, options: Options, outcome: Outcome) -> str:
         return decode(data, options)
     with _refusing_unreadable(data):
         data = b"".join(unpack(data, MAX_FILE_BYTES, whole=True))
+    # Every table in UTF-16 has NULs, but ASCII with colour codes can be taken for it.
+    likely = _TABLE_ENCODINGS + _WIDE_ENCODINGS * (b"\0" in data)
     # No threshold: it would count a progress bar in a cell against UTF-8.
-    found = charset_normalizer.from_bytes(
-        data, cp_isolation=_TABLE_ENCODINGS, threshold=math.inf, preemptive_behaviour=False
-    ).best()
+    matches = charset_normalizer.from_bytes(
+        data, cp_isolation=likely, threshold=math.inf, preemptive_behaviour=False
+    )
+    # Text is not valid UTF-8 by chance, though a few words of it may look more like Russian.
+    valid = [one for one in matches if one.encoding == "utf_8" and b"\0" not in data]
+    found = valid[0] if valid else matches.best()
     if found is None:
         raise ValidationError({"encoding": "The file's encoding cannot be detected. Name it."})
     text = _tidy(read_text(str(found)))
@@ -53,8 +53,8 @@ def decode_table(data: bytes, options: Options, outcome: Outcome) -> str:
 
 @contextmanager
 def _refusing_unreadable(data: bytes) -> Iterator[None]:
-    if data.startswith(_SPREADSHEETS):
-        raise refuse("This is a workbook or a zip archive. Save the sheet as CSV and import that.")
+    if is_workbook(data):
+        raise refuse("This is a workbook or a zip archive. Import a workbook of incidents as xlsx.")
     try:
         yield
     except LogError as error:
@@ -67,49 +67,3 @@ def _tidy(text: str) -> str:
     if not text.strip():
         raise refuse("The file is empty.")
     return text if "\n" in text.rstrip() else text.replace("\r", "\n")
-
-
-def json_document(text: str) -> Any:
-    """Parse JSON, or JSON Lines into a list."""
-    values = [value for _, value in _values(text, 0, "")]
-    return values[0] if len(values) == 1 else values
-
-
-def json_records(text: str, key: str) -> list[tuple[int, Any]]:
-    """The items, each with its line, of a JSON array, of JSON Lines, or of an object's `key`."""
-    document = json_document(text)
-    if isinstance(document, dict) and isinstance(document.get(key), list):
-        opening = re.search(rf'"{key}"\s*:\s*\[', text)
-        items = _values(text, opening.end(), ",") if opening else iter(())
-    elif text.lstrip().startswith("["):
-        items = _values(text, text.index("[") + 1, ",")
-    else:
-        items = _values(text, 0, "")
-    records, line, counted = [], 1, 0
-    for offset, value in items:
-        line, counted = line + text.count("\n", counted, offset), offset
-        records.append((line, value))
-        if len(records) > MAX_ROWS:
-            raise refuse(f"The file has more than {MAX_ROWS:,} records. Split it.")
-    return records
-
-
-def _values(text: str, offset: int, separator: str) -> Iterator[tuple[int, Any]]:
-    decoder = json.JSONDecoder()
-    while (offset := _after_gap(text, offset)) < len(text):
-        if separator and text[offset] == "]":
-            return
-        try:
-            value, end = decoder.raw_decode(text, offset)
-        except json.JSONDecodeError as error:
-            raise refuse(f"Line {error.lineno}: not valid JSON: {error.msg}.") from error
-        except (ValueError, RecursionError) as error:
-            raise refuse("The JSON is nested too deeply, or has a number too long.") from error
-        yield offset, value
-        offset = _after_gap(text, end)
-        offset += len(separator) * text.startswith(separator, offset)
-
-
-def _after_gap(text: str, offset: int) -> int:
-    gap = _GAP.match(text, offset)
-    return gap.end() if gap else offset

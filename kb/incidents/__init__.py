@@ -7,6 +7,7 @@ from kb.incidents.editing import (
     confirm_incident,
     dismiss_incident,
     restore_incident,
+    stamp_now,
     stamp_progress,
     stamp_recovery,
     update_incident,
@@ -14,7 +15,8 @@ from kb.incidents.editing import (
 from kb.incidents.evidence import add_file, add_link, add_log, add_reference
 from kb.incidents.history import PastIncident, store_history
 from kb.incidents.listing import list_incidents
-from kb.incidents.merging import merge_incidents
+from kb.incidents.merging import merge_incidents, previewed_merge
+from kb.incidents.parting import split_incident, undo_merge
 from kb.incidents.reports import find_incident, report_fault
 from kb.incidents.rules import warnings_for
 from kb.incidents.timeline import add_comment, add_note
@@ -35,11 +37,15 @@ __all__ = [
     "find_incident",
     "list_incidents",
     "merge_incidents",
+    "previewed_merge",
     "report_fault",
     "restore_incident",
+    "split_incident",
+    "stamp_now",
     "stamp_progress",
     "stamp_recovery",
     "store_history",
+    "undo_merge",
     "update_incident",
     "warnings_for",
 ]

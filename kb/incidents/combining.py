@@ -19,8 +19,11 @@ def account_of(incident: Incident, values: Account) -> dict[str, Any]:
     return {**values, **{field: getattr(incident, field) for field in more}}
 
 
-def obstacle(first: Account, second: Account) -> str | None:
-    """Return why the two cannot be combined into one incident, or None if they can."""
+def obstacle(first: Account, second: Account, *, same_training: bool = False) -> str | None:
+    """Return why the two cannot be combined into one incident, or None if they can.
+
+    `same_training` says that both fell in one attempt, though they may not name it.
+    """
     if first["run"] and second["run"] and first["run"] != second["run"]:
         return "They stopped different runs, and each run's metrics need their own."
     # A person may have confirmed a worker's taint, or have yet to. Neither would carry over.
@@ -28,9 +31,10 @@ def obstacle(first: Account, second: Account) -> str | None:
     if second["cause"] in TAINTING_CAUSES and second["source"] in raised_by_worker:
         return "The incident whose taint was raised by a worker must be the target of the merge."
     if {first["cause"], second["cause"]} <= TAINTING_CAUSES:
-        same = all(first[field] == second[field] for field in ("cause", "run", "attempt_id"))
+        alike = ("cause", "run") if same_training else ("cause", "run", "attempt_id")
+        same = all(first[field] == second[field] for field in alike)
         named = _names_attempt(first) and _names_attempt(second)
-        same_attempt = named or first["occurred_at"] == second["occurred_at"]
+        same_attempt = same_training or named or first["occurred_at"] == second["occurred_at"]
         same_defaults = first["cause"] == "numerics" or all(
             bool(first[field]) == bool(second[field])
             for field in ("suspect_since", "suspect_until", "nodes")
@@ -44,8 +48,11 @@ def obstacle(first: Account, second: Account) -> str | None:
     return None
 
 
-def combine(first: Account, second: Account) -> dict[str, Any]:
-    """Return the values that `first` has once `second` is combined into it."""
+def combine(first: Account, second: Account, *, earliest: bool = False) -> dict[str, Any]:
+    """Return the values that `first` has once `second` is combined into it.
+
+    `earliest` takes the first times though a window may rest on later ones. Check the taint then.
+    """
     lead, other = (second, first) if _weight(second) > _weight(first) else (first, second)
     values = {field: lead[field] for field in _DIAGNOSIS}
     if lead["cause"] == other["cause"] and not lead["signature"]:
@@ -73,8 +80,8 @@ def combine(first: Account, second: Account) -> dict[str, Any]:
     values["nodes"] = sorted({*lead["nodes"], *(other["nodes"] if blames else [])})
     values |= _times(first, second) | _noticed_by(first, second)
     if lead["cause"] in TAINTING_CAUSES:
-        values |= _taint_basis(lead, other)
-    return _in_order(values)
+        values |= _taint_basis(lead, other) | (_times(first, second) if earliest else {})
+    return _in_order(values, first, second)
 
 
 def _names_attempt(account: Account) -> bool:
@@ -132,9 +139,14 @@ def _taint_basis(lead: Account, other: Account) -> dict[str, Any]:
     return basis
 
 
-def _in_order(values: dict[str, Any]) -> dict[str, Any]:
+def _in_order(values: dict[str, Any], *accounts: Account) -> dict[str, Any]:
+    """A time that is out of order gives way to the other account's, or is unknown. None moves."""
     latest = values["occurred_at"]
     for field in TIMES[1:]:
-        if values[field]:
-            latest = values[field] = max(latest, values[field])
+        if field == "recovered_at":
+            # A recovery from before one of the faults began is not the end of both.
+            latest = max(latest, *(one["occurred_at"] for one in accounts))
+        known = [values[field], *(one[field] for one in accounts)]
+        values[field] = next((time for time in known if time and time >= latest), None)
+        latest = values[field] or latest
     return values

@@ -58,7 +58,7 @@ def _run_of(draft: Draft, fleet: Fleet | None) -> Run | str | None:
     # An alert gets its run from the job's own report, and taint finds its attempts without one.
     stated = incident.source in (Incident.Source.MANUAL, Incident.Source.API)
     fault = incident.kind == Incident.Kind.UNPLANNED and incident.cause not in TAINTING_CAUSES
-    if draft.run or not (stated and fault):
+    if draft.run or "run" in draft.left_empty or not (stated and fault):
         return draft.run
     run = run_on(draft.nodes, incident.occurred_at)
     # An incident is in its run's fleet, and must stay in that of its nodes.

@@ -10,16 +10,17 @@ from django.utils import timezone
 
 from kb.fleet import node_state
 from kb.fleet.budgets import TIMES
-from kb.fleet.inventory import node_names
+from kb.fleet.inventory import current_names, node_names
 from kb.incidents.fields import IncidentChanges
 from kb.incidents.nearby import run_of_attempt
 from kb.incidents.rules import EDITABLE, WINDOW, clean_words, could_lift_taint
 from kb.incidents.storing import apply_changes, as_json, lock, values_of
-from kb.models.incident import Incident, TimelineEntry
+from kb.models.incident import Incident, IncidentNode, TimelineEntry
 from kb.models.run import Run
 from kb.signals import incident_changed
 from trainkeep import hostlist
 from trainkeep_site.core import authority
+from trainkeep_site.core.bulk import save_fields
 from trainkeep_site.core.errors import Conflict
 from trainkeep_site.core.names import SYSTEM_ACTOR
 from trainkeep_site.core.text import clean_text
@@ -55,7 +56,7 @@ def update_incident(
         raise ValidationError(dict.fromkeys(unknown, "This field cannot be edited."))
     incident = _lock_unmerged(incident)
     if "nodes" in changes:
-        changes["nodes"] = sorted(node_names(changes["nodes"]))
+        changes["nodes"] = sorted(current_names(node_names(changes["nodes"])))
     changes |= clean_words(changes)
     if "run" in changes:
         run = changes["run"]
@@ -79,6 +80,8 @@ def update_incident(
         raise PermissionDenied(
             f"Changing {', '.join(fields)} could lift taint, which takes the oncall role."
         )
+    if "cause" in changes:
+        changes |= _diagnosis_for(incident, changes["cause"])
     if names_attempt or "attempt_id" in changes:
         changes["attempt_inferred"] = False
     apply_changes(incident, changes, actor=actor)
@@ -104,6 +107,26 @@ def stamp_progress(
     if stamps:
         apply_changes(incident, stamps, actor=actor, text=note)
     return incident
+
+
+@transaction.atomic
+def stamp_now(incident: Incident, field: str, *, actor: str) -> Incident:
+    """Stamp the end of a phase for a person, who is told why if that cannot be done."""
+    if field not in TIMES[1:]:
+        raise ValidationError("There is no such phase.")
+    incident, done = lock(incident), field.removesuffix("_at")
+    if incident.status not in Incident.STANDING:
+        raise Conflict(f"Nothing was stamped: this incident is {incident.status}.")
+    if at := getattr(incident, field):
+        when = f"{timezone.localtime(at):%Y-%m-%d %H:%M:%S}"
+        raise Conflict(f"It was already stamped as {done}, at {when}. Edit it to change that.")
+    times: dict[str, Any] = {field: timezone.now()}
+    stamped = stamp_progress(incident, actor=actor, **times)
+    if getattr(stamped, field) is None:
+        raise Conflict(
+            "The current time is out of order with the incident's other times. Edit them instead."
+        )
+    return stamped
 
 
 def stamp_recovery(incident: Incident, at: datetime, *, actor: str, note: str = "") -> Incident:
@@ -161,30 +184,52 @@ def clear_nodes(
     """
     incident = _lock_unmerged(incident)
     links = {link.node.name: link for link in incident.node_links.select_related("node")}
-    names = list(links) if nodes is None else node_names(nodes)
+    names = list(links) if nodes is None else current_names(node_names(nodes))
     if strangers := [name for name in names if name not in links]:
         raise ValidationError({"nodes": f"Not in this incident: {hostlist.compress(strangers)}."})
     if at is not None and at < incident.occurred_at:
         raise ValidationError({"at": "A node cannot be cleared before the incident occurred."})
-    down = [links[name] for name in names if links[name].cleared_at is None]
-    if not down:
-        return incident
-    for link in down:
-        link.cleared_at = at or max(timezone.now(), incident.occurred_at)
-        link.cleared_by = actor or SYSTEM_ACTOR
-    incident.node_links.bulk_update(down, ["cleared_at", "cleared_by"], batch_size=500)
-    reason = clean_text(reason, "reason")
-    text = f"Cleared {hostlist.compress([link.node.name for link in down])}. {reason}".strip()
+    at = at or max(timezone.now(), incident.occurred_at)
+    down = {links[name]: at for name in names if links[name].cleared_at is None}
+    clear_links(incident, down, actor=actor, reason=clean_text(reason, "reason"), settle=settle)
+    return incident
+
+
+def clear_links(
+    incident: Incident,
+    ends: Mapping[IncidentNode, datetime],
+    *,
+    actor: str,
+    reason: str,
+    settle: bool = True,
+) -> None:
+    """End these outages of a locked incident, each at its own time."""
+    if not ends:
+        return
+    for link, at in ends.items():
+        link.cleared_at, link.cleared_by = at, actor or SYSTEM_ACTOR
+        if link.down_until and link.down_until > at:
+            link.down_until = None
+    save_fields(list(ends), ["cleared_at", "cleared_by", "down_until"])
+    text = f"Cleared {hostlist.compress([link.node.name for link in ends])}. {reason}".strip()
     incident.timeline.create(
         kind=TimelineEntry.Kind.NOTE, actor=actor, text=text, version=incident.version
     )
     if settle:
-        node_ids = [link.node_id for link in down]
+        node_ids = [link.node_id for link in ends]
         node_state.settle_states(
             node_ids, actor=actor, reason=reason or "Cleared.", incident=incident
         )
     incident_changed.send(Incident, incident=incident, created=False)
-    return incident
+
+
+def _diagnosis_for(incident: Incident, cause: str) -> dict[str, str]:
+    """A signature and its advice go with their cause, and come back if that cause does."""
+    edits = incident.timeline.filter(changes__has_key="cause").order_by("-version")
+    earlier: dict[str, Any] = next(
+        (one.changes for one in edits if one.changes["cause"][0] == cause), {}
+    )
+    return {field: earlier.get(field, [""])[0] for field in ("signature", "advice")}
 
 
 def _lock_unmerged(incident: Incident) -> Incident:
@@ -201,7 +246,9 @@ def _own_changes(
     seen: dict[str, Any] = {}
     editors: dict[str, str] = {}
     for entry in incident.timeline.filter(version__gt=version).order_by("version"):
-        for field, (old, _) in entry.changes.items():
+        for name, (old, _) in entry.changes.items():
+            # An entry that only adds nodes does not list those that there were.
+            field = "nodes" if name == "more_nodes" else name
             seen.setdefault(field, old)
             editors[field] = entry.actor or SYSTEM_ACTOR
     own = {

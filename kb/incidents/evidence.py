@@ -3,7 +3,7 @@
 import hashlib
 import re
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
 from django.core.exceptions import ValidationError
@@ -40,6 +40,7 @@ def add_log(
     actor: str,
     title: str = "",
     id: uuid.UUID | None = None,
+    left_empty: Collection[str] = (),
 ) -> Added:
     """Attach a log, masked. Its diagnosis fills in a cause and a node that are still missing."""
     read = read_log(log)
@@ -47,7 +48,7 @@ def add_log(
         raise ValidationError({"log": "The log is empty."})
 
     def learn(target: Incident, _: Evidence) -> None:
-        lessons = lessons_of(read, target, values_of(target)["nodes"])
+        lessons = lessons_of(read, target, values_of(target)["nodes"], left_empty)
         if target.cause in TAINTING_CAUSES:
             # Naming a node would move the taint window, which attaching a log must not do.
             lessons.pop("nodes", None)
@@ -126,6 +127,7 @@ def _log_evidence(log: Log, title: str, actor: str) -> Evidence:
         actor,
         text=log.text,
         first_line=log.first_line,
+        gap=log.gap,
         marks=log.marks,
     )
 

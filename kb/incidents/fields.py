@@ -1,7 +1,7 @@
 """The named arguments with which an incident is created and edited."""
 
 import uuid
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from datetime import datetime
 from typing import Any, TypedDict
 
@@ -46,6 +46,8 @@ class NewIncident(IncidentChanges, total=False):
     fleet: Fleet | str | None
     # Kept as evidence. Its diagnosis fills in a missing cause, node and time.
     log: str | bytes | Log | None
+    # The fields that a person has chosen to leave empty. Nothing fills them in.
+    left_empty: Collection[str]
     signature: str
     advice: str
     game_day: bool

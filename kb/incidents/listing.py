@@ -1,15 +1,21 @@
 """Lists of incidents, narrowed the same way for the API, the pages and exports."""
 
-from datetime import datetime
+import uuid
+from collections.abc import Iterable
+from datetime import datetime, timedelta
+from typing import Any
 
 from django.db.models import QuerySet
 
-from kb.models.incident import Incident
+from kb.fleet.inventory import current_names
+from kb.fleet.placement import links_beside
+from kb.models.fleet import Node
+from kb.models.incident import Incident, IncidentNode
 from kb.search.fulltext import search
 from trainkeep import hostlist
+from trainkeep_site.core.batches import batched
 
-# Each is a parameter of the query, and SQLite takes 32,766.
-_MAX_NODES = 30_000
+_NEAR = timedelta(minutes=15)
 
 
 def list_incidents(
@@ -23,10 +29,12 @@ def list_incidents(
     kind: str = "",
     source: str = "",
     timeout_only: bool | None = None,
+    merged_into: uuid.UUID | None = None,
     since: datetime | None = None,
     until: datetime | None = None,
 ) -> QuerySet[Incident]:
     """Newest first. Dismissed and merged ones are left out unless `status` names them or `all`."""
+    node = _as_stored(current_names([node])[0]) if node else ""
     several = any(mark in node for mark in "[,")
     conditions = {
         "run__name": run,
@@ -36,6 +44,7 @@ def list_incidents(
         "kind": kind,
         "source": source,
         "timeout_only": timeout_only,
+        "merged_into": merged_into,
         "occurred_at__gte": since,
         "occurred_at__lt": until,
         "status": "" if status == "all" else status,
@@ -44,9 +53,8 @@ def list_incidents(
         **{name: value for name, value in conditions.items() if value not in (None, "")}
     )
     if several:
-        named = Incident.objects.filter(node_links__node__name__in=_names_in(node))
-        incidents = incidents.filter(id__in=named.values("id"))
-    if not status:
+        incidents = incidents.filter(id__in=_ids_on(node))
+    if not status and not merged_into:
         # Excluding, unlike `IN`, leaves the database to walk the index of times.
         incidents = incidents.exclude(
             status__in=[Incident.Status.DISMISSED, Incident.Status.MERGED]
@@ -54,8 +62,26 @@ def list_incidents(
     return search(incidents, q).order_by("-occurred_at", "-id")
 
 
-def _names_in(hosts: str) -> list[str]:
+def _as_stored(name: str) -> str:
+    """`GPU017` finds `gpu017`, unless a node has that very name."""
+    if Node.objects.filter(name=name).exists():
+        return name
+    return Node.objects.filter(name__iexact=name).values_list("name", flat=True).first() or name
+
+
+def _ids_on(hosts: str) -> Iterable[Any]:
+    """The ids of the incidents on any node of a host list."""
     try:
-        return hostlist.expand(hosts, _MAX_NODES)
+        names = current_names(hostlist.expand(hosts))
     except hostlist.HostlistError:
         return []  # Like any other name that no node has.
+    links = IncidentNode.objects.values_list("incident", flat=True)
+    parts = [links.filter(node__name__in=batch) for batch in batched(names)]
+    return parts[0] if len(parts) == 1 else {key for part in parts for key in part.distinct()}
+
+
+def incidents_beside(incident: Incident) -> QuerySet[Incident]:
+    """Other faults of about the same time, in the racks or on the switches of this one's nodes."""
+    at = incident.occurred_at
+    links = links_beside(incident).filter(incident__occurred_at__range=(at - _NEAR, at + _NEAR))
+    return Incident.objects.filter(id__in=links.values("incident")).order_by("occurred_at", "id")

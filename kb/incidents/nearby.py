@@ -1,6 +1,7 @@
 """Which attempts a fault may have hit. Only the registry knows, so it is asked by a signal."""
 
 import uuid
+from collections import defaultdict
 from dataclasses import dataclass
 from datetime import datetime
 from typing import Any
@@ -19,6 +20,7 @@ attempts_wanted = Signal()
 class NearbyAttempt:
     id: uuid.UUID
     run_id: int
+    started_at: datetime
     nodes: frozenset[str]
 
 
@@ -37,6 +39,15 @@ def run_on(nodes: list[str], at: datetime) -> Run | None:
     attempts = nearby_attempts(run_id=None, attempt_id=None, nodes=nodes, at=at) if nodes else []
     runs = {attempt.run_id for attempt in attempts}
     return Run.objects.get(id=runs.pop()) if len(runs) == 1 else None
+
+
+def runs_by_node(nodes: list[str], at: datetime) -> dict[str, int]:
+    """The id of the run that each of up to 1,000 nodes had at the time, if it had just one."""
+    runs = defaultdict(set)
+    for attempt in nearby_attempts(run_id=None, attempt_id=None, nodes=nodes, at=at):
+        for name in attempt.nodes.intersection(nodes):
+            runs[name].add(attempt.run_id)
+    return {name: ids.pop() for name, ids in runs.items() if len(ids) == 1}
 
 
 def run_of_attempt(attempt_id: uuid.UUID, named: str | None) -> Run | None:

@@ -9,6 +9,7 @@ from django.db.models import Q
 from django.utils import timezone
 
 from kb.fleet.budgets import TIMES
+from kb.incidents import spreading
 from kb.incidents.combining import Account, account_of, combine, obstacle
 from kb.incidents.creating import place, store_draft
 from kb.incidents.drafts import Draft, draft_incident
@@ -18,15 +19,16 @@ from kb.incidents.limits import may_join
 from kb.incidents.nearby import NearbyAttempt, nearby_attempts
 from kb.incidents.rules import EDITABLE
 from kb.incidents.storing import apply_changes, lock, values_of
-from kb.models.incident import Incident, IncidentReport, TimelineEntry
+from kb.models.incident import Incident, IncidentNode, IncidentReport, TimelineEntry
 from trainkeep.causes import HARDWARE_CAUSES, TAINTING_CAUSES
 from trainkeep_site.core import authority
+from trainkeep_site.core.batches import batched
 from trainkeep_site.core.idempotency import reused
 
 Source = Incident.Source
 # Reports that an attempt has stopped, which it does only once.
-STOPPING_SOURCES = (Source.CRASH, Source.ATTEMPT, Source.HEARTBEAT)
-JOINED_SOURCES = (*STOPPING_SOURCES, Source.GUARD, Source.ALERT)
+STOPPING_SOURCES = (Source.CRASH, Source.ATTEMPT, Source.HEARTBEAT, Source.SCHEDULER)
+JOINED_SOURCES = (*STOPPING_SOURCES, Source.GUARD, Source.ALERT, Source.OUTAGE)
 # PyTorch's NCCL timeout is 10 minutes, so a crash can trail its cause by a little more.
 JOIN_WINDOW = timedelta(minutes=15)
 
@@ -46,19 +48,32 @@ def report_fault(*, key: str, actor: str, **fields: Unpack[NewIncident]) -> tupl
         new.detected_at = max(new.occurred_at, timezone.now())
     with transaction.atomic():
         place(draft)
-        attempts = nearby_attempts(
-            run_id=new.run_id, attempt_id=new.attempt_id, nodes=draft.nodes, at=new.occurred_at
-        )
-        if new.run_id and attempts and source in JOINED_SOURCES and not new.attempt_id:
-            new.attempt_id, new.attempt_inferred = attempts[0].id, True
         # Asked again under the lock, since the same report may have been sent twice at once.
         if known := _reported(key, request_digest):
             return known, False
         if Incident.objects.filter(id=new.id).exists():
             raise reused(new.id)
-        incident = _join(draft, attempts, actor) or store_draft(draft, actor)
+        incident = _file(draft, actor)
         incident.reports.create(key=key, source=source, request_digest=request_digest)
     return incident, True
+
+
+def _file(draft: Draft, actor: str) -> Incident:
+    new = draft.incident
+    fault = spreading.fault_of(new) if draft.nodes else ""
+    of_nodes_alone = fault and not (new.run_id or new.attempt_id or new.recovered_at)
+    if of_nodes_alone and (spread := spreading.spread_at(fault, new.fleet_id, new.occurred_at)):
+        if draft.log:
+            attach_log(spread.incident, draft.log, actor=actor)
+        spreading.widen(spread, draft.nodes, [new.occurred_at], actor=actor)
+        return spread.incident
+    attempts = nearby_attempts(
+        run_id=new.run_id, attempt_id=new.attempt_id, nodes=draft.nodes, at=new.occurred_at
+    )
+    if new.run_id and attempts and new.source in JOINED_SOURCES and not new.attempt_id:
+        new.attempt_id, new.attempt_inferred = attempts[0].id, True
+    incident = _join(draft, attempts, actor) or store_draft(draft, actor)
+    return spreading.gather(incident, fault, new.occurred_at) if fault else incident
 
 
 def find_incident(key: uuid.UUID | str) -> Incident | None:
@@ -92,7 +107,8 @@ def _join(draft: Draft, attempts: list[NearbyAttempt], actor: str) -> Incident |
             # An alert may have cleared already, but the job is still down.
             values["recovered_at"] = None
         if new.cause == "sdc":
-            incident.node_links.filter(node__name__in=draft.nodes).update(cleared_by="")
+            for batch in batched(draft.nodes):
+                incident.node_links.filter(node__name__in=batch).update(cleared_by="")
         if draft.log:
             attach_log(incident, draft.log, actor=actor)
         text = f"{Source(new.source).label}: {new.title}"
@@ -118,16 +134,18 @@ def _candidates(draft: Draft, attempts: list[NearbyAttempt]) -> list[Incident]:
         found = found.filter(run=new.run_id)
     hosts = set(draft.nodes).union(*(attempt.nodes for attempt in attempts))
     attempt_ids = {attempt.id for attempt in attempts}
-    related = [
-        incident
-        for incident in found.distinct().prefetch_related("nodes")
-        if (new.run_id and incident.run_id == new.run_id)
-        or incident.attempt_id in attempt_ids
-        or any(node.name in hosts for node in incident.nodes.all())
-    ]
+    if attempts:
+        # A node that was back before the job began did not stop it.
+        began = min(attempt.started_at for attempt in attempts)
+        found = found.exclude(run=None, recovered_at__lte=began)
+    of_the_job = Q(attempt_id__in=attempt_ids) | (Q(run=new.run_id) if new.run_id else Q())
+    related = set(found.filter(of_the_job))
+    for batch in batched(hosts):
+        on_hosts = IncidentNode.objects.filter(node__name__in=batch).values("incident")
+        related.update(found.filter(id__in=on_hosts).distinct())
     return sorted(
         related,
-        key=lambda one: (one.run_id != new.run_id, abs(one.occurred_at - new.occurred_at)),
+        key=lambda one: (one.run_id != new.run_id, abs(one.occurred_at - new.occurred_at), one.id),
     )
 
 

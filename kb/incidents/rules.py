@@ -1,13 +1,14 @@
 """What makes an incident valid, which edits could lift taint, and what deserves a warning."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from django.core.exceptions import ValidationError
 from django.utils import timezone
 
 from kb.fleet.budgets import TIMES
+from kb.fleet.inventory import new_node_warning
 from kb.incidents.fields import IncidentChanges
 from kb.models.incident import Incident
 from trainkeep.causes import CAUSES, TAINTING_CAUSES
@@ -17,6 +18,12 @@ from trainkeep_site.core.text import check_text, clean_text
 MAX_TITLE_LENGTH = 500
 WINDOW = ("suspect_since", "suspect_until")
 EDITABLE = tuple(IncidentChanges.__annotations__)
+_ALLOWED = {
+    "cause": list(CAUSES),
+    "kind": Incident.Kind.values,
+    "source": Incident.Source.values,
+    "remedy": ["", *Incident.Remedy.values],
+}
 
 _RESTART = re.compile(r"restart|reboot|requeu|resubmit|relaunch|重启", re.IGNORECASE)
 _MORE_THAN_RESTART = re.compile(
@@ -30,12 +37,7 @@ def check_incident(incident: Incident, changed: Mapping[str, Any] | None = None)
     check_text(incident.title, "title", MAX_TITLE_LENGTH, required=True)
     check_text(incident.root_cause, "root_cause")
     check_text(incident.recovery_action, "recovery_action")
-    for field, allowed in (
-        ("cause", list(CAUSES)),
-        ("kind", Incident.Kind.values),
-        ("source", Incident.Source.values),
-        ("remedy", ["", *Incident.Remedy.values]),
-    ):
+    for field, allowed in _ALLOWED.items():
         if getattr(incident, field) not in allowed:
             raise ValidationError({field: f"Must be one of: {', '.join(filter(None, allowed))}."})
     if incident.occurred_at is None:
@@ -94,9 +96,11 @@ def only_restarted(incident: Incident) -> bool:
     return bool(_RESTART.search(action)) and not _MORE_THAN_RESTART.search(action)
 
 
-def warnings_for(incident: Incident) -> list[str]:
+def warnings_for(incident: Incident, new_nodes: Sequence[str] = ()) -> list[str]:
     """What whoever handles the incident should be told. Makes no query."""
     found = []
+    if new_nodes and incident.status in Incident.STANDING:
+        found.append(new_node_warning(list(new_nodes)))
     if incident.cause == "fail_slow" and only_restarted(incident):
         found.append(
             "A restart does not cure a slow node: the job will be as slow when it lands there "
@@ -107,6 +111,11 @@ def warnings_for(incident: Incident) -> list[str]:
     since = incident.suspect_since
     if incident.cause in TAINTING_CAUSES and since and since > timezone.now():
         found.append("The window opens in the future, so it taints nothing yet. Check its zone.")
+    if isinstance(lead := incident.details.get("clock_ahead_seconds"), int):
+        found.append(
+            f"Its times lay up to {lead:,} s in the future, and were set back. Check the "
+            "reporter's clock and zone."
+        )
     if incident.limited_to_runs is not None and incident.status in Incident.STANDING:
         found.append(
             f"A token that is limited to {', '.join(incident.limited_to_runs)} reported this. It "
@@ -121,5 +130,8 @@ def warnings_for(incident: Incident) -> list[str]:
 
 
 def _out_of_order(incident: Incident, field: str, side: str, other: str) -> ValidationError:
-    when = getattr(incident, other).isoformat(timespec="seconds")
-    return ValidationError({field: f"Cannot be {side} {other} ({when})."})
+    at = getattr(incident, other)
+    # With its parts, so that a form can say it in its own labels and zone.
+    parts = {"side": side, "other": other, "at": at, "when": at.isoformat(timespec="seconds")}
+    problem = ValidationError("Cannot be %(side)s %(other)s (%(when)s).", "out_of_order", parts)
+    return ValidationError({field: problem})

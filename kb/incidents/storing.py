@@ -7,7 +7,7 @@ from typing import Any
 
 from kb.fleet import node_state
 from kb.fleet.budgets import FleetBudgets
-from kb.fleet.inventory import ensure_nodes, ensure_run
+from kb.fleet.inventory import ensure_node_ids, ensure_run
 from kb.incidents.limits import can_reach_other_runs, limit_for
 from kb.incidents.rules import EDITABLE, check_incident
 from kb.models.incident import Incident, IncidentNode, TimelineEntry
@@ -16,6 +16,10 @@ from kb.search.index import reindex
 from kb.signals import incident_changed
 from trainkeep_site.core.batches import batched
 from trainkeep_site.core.locks import lock_history
+from trainkeep_site.core.names import SYSTEM_ACTOR
+
+# No node's state depends on these, so editing them does not go through every node.
+_WORDS = {"title", "root_cause", "recovery_action", "remedy", "signature", "advice"}
 
 
 def lock(incident: Incident) -> Incident:
@@ -77,6 +81,10 @@ def apply_changes(
     incident.version += 1
     incident.save()
     dropped = link_nodes(incident, changed["nodes"]) if "nodes" in changed else []
+    if changed.get("cause") == "sdc":
+        # Only a person clears a node of corruption, whatever cleared it of the earlier cause.
+        cleared = incident.node_links.filter(cleared_by=SYSTEM_ACTOR, holds=True)
+        cleared.update(cleared_by="", out_since=None)
     incident.timeline.create(
         kind=kind,
         actor=actor,
@@ -85,7 +93,11 @@ def apply_changes(
         version=incident.version,
     )
     new_recovery = "recovered_at" in changed and before["recovered_at"] is None
-    announce(incident, actor=actor, dropped=dropped, new_recovery=new_recovery)
+    # With a text it is a report or a merge, which may have changed the links themselves.
+    only_words = not text and changed.keys() <= _WORDS
+    announce(
+        incident, actor=actor, dropped=dropped, new_recovery=new_recovery, only_words=only_words
+    )
 
 
 def settle_status(incident: Incident) -> None:
@@ -100,16 +112,33 @@ def settle_status(incident: Incident) -> None:
 
 def link_nodes(incident: Incident, names: list[str], *, hold: bool = True) -> list[int]:
     """Make these the incident's nodes. Returns the ids of the nodes that were dropped."""
-    wanted = {node.id for node in ensure_nodes(names, incident.fleet)}
+    ids, unknown = ensure_node_ids(names, incident.fleet)
+    wanted, made = set(ids.values()), {ids[name] for name in unknown}
     linked = set(incident.node_links.values_list("node_id", flat=True))
     dropped = sorted(linked - wanted)
     for batch in batched(dropped):
         incident.node_links.filter(node_id__in=batch).delete()
     IncidentNode.objects.bulk_create(
-        IncidentNode(incident=incident, node_id=node_id, holds=hold)
+        IncidentNode(
+            incident_id=incident.id, node_id=node_id, holds=hold, made_node=node_id in made
+        )
         for node_id in sorted(wanted - linked)
     )
     return dropped
+
+
+def add_links(incident: Incident, names: list[str]) -> dict[int, str]:
+    """Add to the incident's nodes, without reading the others. Returns the new names, by id."""
+    ids, unknown = ensure_node_ids(names, incident.fleet)
+    new = {node_id: name for name, node_id in ids.items()}
+    for batch in batched([node_id for node_id, name in new.items() if name not in unknown]):
+        for node_id in incident.node_links.filter(node__in=batch).values_list("node", flat=True):
+            del new[node_id]
+    IncidentNode.objects.bulk_create(
+        IncidentNode(incident_id=incident.id, node_id=node_id, made_node=name in unknown)
+        for node_id, name in new.items()
+    )
+    return new
 
 
 def announce(
@@ -119,11 +148,13 @@ def announce(
     created: bool = False,
     dropped: list[int] | None = None,
     new_recovery: bool = False,
+    only_words: bool = False,
 ) -> None:
     """Let the nodes, the search index and the registry follow a change, then tell people."""
-    node_state.follow_incident(
-        incident, dropped=dropped or [], actor=actor, new_recovery=new_recovery
-    )
+    if not only_words:
+        node_state.follow_incident(
+            incident, dropped=dropped or [], actor=actor, new_recovery=new_recovery
+        )
     reindex(incident)
     incident_changed.send(Incident, incident=incident, created=created)
     # Last, since the registry may have just marked it as part of a game day.

@@ -19,4 +19,8 @@ class Alert(models.Model):
     ends_fault = models.BooleanField(default=True)
 
     class Meta:
-        indexes = [models.Index(fields=["name", "-started_at"], name="alert_by_name")]
+        indexes = [
+            models.Index(fields=["name", "-started_at"], name="alert_by_name"),
+            models.Index(fields=["incident", "host"], name="alert_by_host"),
+            models.Index(fields=["incident", "resolved_at"], name="alert_by_end"),
+        ]

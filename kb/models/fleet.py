@@ -1,7 +1,7 @@
 from django.db import models
 from django.utils import timezone
 
-from trainkeep_site.core.masking.fields import MaskedJSONField, MaskedTextField
+from trainkeep_site.core.masking.fields import MaskedCharField, MaskedJSONField, MaskedTextField
 
 
 class Fleet(models.Model):
@@ -12,8 +12,6 @@ class Fleet(models.Model):
     ettr_objective = models.FloatField(default=0.95)
     price_per_gpu_hour = models.FloatField(null=True, blank=True)
     currency = models.CharField(max_length=8, default="USD")
-    # Set for an imported trace: nothing is known about the fleet after this time.
-    history_ends_at = models.DateTimeField(null=True, blank=True)
     demo = models.BooleanField(default=False)
     created_at = models.DateTimeField(default=timezone.now)
 
@@ -51,6 +49,9 @@ class Node(models.Model):
 
     name = models.CharField(max_length=200, unique=True)
     fleet = models.ForeignKey(Fleet, models.CASCADE, related_name="nodes")
+    # Where it stands and what it is plugged into, or blank. Names count within the node's fleet.
+    rack = MaskedCharField(max_length=200, blank=True)
+    switch = MaskedCharField(max_length=200, blank=True)
     state = models.CharField(
         max_length=12, choices=State.choices, default=State.IN_SERVICE, db_index=True
     )
@@ -63,6 +64,13 @@ class Node(models.Model):
 
     def __str__(self) -> str:
         return self.name
+
+
+class NodeAlias(models.Model):
+    """The name of a node that was merged into another. Whatever reports it means that one."""
+
+    name = models.CharField(max_length=200, unique=True)
+    node = models.ForeignKey(Node, models.CASCADE, related_name="aliases")
 
 
 class NodeEvent(models.Model):

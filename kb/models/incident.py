@@ -4,6 +4,7 @@ from django.db import models
 from django.utils import timezone
 
 from kb.models.fleet import Fleet, Node
+from kb.models.imports import ImportBatch, WithoutHidden, WithoutHiddenIncidents
 from kb.models.run import Run
 from trainkeep.causes import CAUSES
 from trainkeep_site.core.masking.fields import MaskedCharField, MaskedJSONField, MaskedTextField
@@ -34,11 +35,14 @@ class Incident(models.Model):
         GUARD = "guard", "A training guard"
         ALERT = "alert", "An alert"
         HEARTBEAT = "heartbeat", "A lost heartbeat"
+        SCHEDULER = "scheduler", "Slurm's accounting"
+        OUTAGE = "outage", "A node's state in Slurm"
         TELEMETRY = "telemetry", "Step times"
         DRILL = "drill", "A drill"
         DOUBLE_RUN = "double_run", "A double-run"
         SELFCHECK = "selfcheck", "A self-check"
         IMPORT = "import", "An import"
+        REPAIR = "repair", "A node sent to repair"
 
     class Remedy(models.TextChoices):
         RESTART = "restart", "Restarted as it was"
@@ -48,7 +52,13 @@ class Incident(models.Model):
         DEGRADE = "degrade", "Went on with fewer nodes"
         FIX = "fix", "Fixed the cause"
 
-    FOUND_BESIDE_THE_JOB = (Source.TELEMETRY, Source.DRILL, Source.DOUBLE_RUN, Source.SELFCHECK)
+    FOUND_BESIDE_THE_JOB = (
+        Source.TELEMETRY,
+        Source.DRILL,
+        Source.DOUBLE_RUN,
+        Source.SELFCHECK,
+        Source.REPAIR,
+    )
     # Dismissed and merged incidents stay on record, but do not affect taint, nodes or metrics.
     STANDING = (Status.OPEN, Status.RESOLVED)
 
@@ -95,6 +105,8 @@ class Incident(models.Model):
     merged_into = models.ForeignKey(
         "self", models.SET_NULL, null=True, blank=True, related_name="merged"
     )
+    # A person split it off or took it out of a merge, so it is never grouped with others again.
+    kept_apart = models.BooleanField(default=False)
     # Raised by every edit, so that an edit can say which state it was based on.
     version = models.PositiveIntegerField(default=1)
     details = MaskedJSONField(default=dict, blank=True)
@@ -102,6 +114,11 @@ class Incident(models.Model):
     demo = models.BooleanField(default=False)
     created_at = models.DateTimeField(default=timezone.now)
     created_by = models.CharField(max_length=200, blank=True)
+    import_batch = models.ForeignKey(
+        ImportBatch, models.PROTECT, null=True, blank=True, related_name="+"
+    )
+
+    objects = WithoutHidden["Incident"]()
 
     class Meta:
         indexes = [
@@ -138,11 +155,50 @@ class IncidentNode(models.Model):
     cleared_by = models.CharField(max_length=200, blank=True)
     # False for imported history, which says nothing about the node's state today.
     holds = models.BooleanField(default=True)
+    # When Slurm took the node out of service. Its return then ends the outage, not the recovery.
+    out_since = models.DateTimeField(null=True, blank=True)
+    # When a supervisor took the node out of service. The job's recovery does not put it back.
+    excluded_at = models.DateTimeField(null=True, blank=True)
+    # When it stopped counting as down without being cleared: a job trained on it, or it retired.
+    down_until = models.DateTimeField(null=True, blank=True)
+    # No record named the node before this incident did, so its name may be a slip.
+    made_node = models.BooleanField(default=False)
+
+    objects = WithoutHiddenIncidents["IncidentNode"]()
 
     class Meta:
         constraints = [
             models.UniqueConstraint(fields=["incident", "node"], name="node_once_per_incident")
         ]
+
+
+class Spread(models.Model):
+    """A fault that struck many nodes at once. Further reports of it join the same incident."""
+
+    incident = models.ForeignKey(Incident, models.CASCADE, related_name="spreads")
+    # The cause or, where none is known, the alert's name.
+    fault = models.CharField(max_length=220)
+    # The first and the last time at which it struck a node.
+    since = models.DateTimeField()
+    until = models.DateTimeField(db_index=True)
+    # The title of its first report.
+    title = MaskedCharField(max_length=500)
+    # How many nodes it has, and how many it had when its title and message were last written.
+    nodes = models.PositiveIntegerField(default=0)
+    nodes_described = models.PositiveIntegerField(default=0)
+
+
+class Merge(models.Model):
+    """What merging one incident into another changed, so that it can be undone."""
+
+    duplicate = models.OneToOneField(Incident, models.CASCADE, related_name="merge")
+    into = models.ForeignKey(Incident, models.CASCADE, related_name="+")
+    at = models.DateTimeField(default=timezone.now)
+    # {field: [old, new]} of `into`, and {node id: [old, new]} of its links.
+    fields = MaskedJSONField()
+    links = models.JSONField()
+    # The keys of the rows that `into` was given, by the name of their relation.
+    rows = models.JSONField()
 
 
 class IncidentReport(models.Model):
@@ -153,6 +209,9 @@ class IncidentReport(models.Model):
     incident = models.ForeignKey(Incident, models.CASCADE, related_name="reports")
     source = models.CharField(max_length=12, choices=Incident.Source.choices)
     received_at = models.DateTimeField(default=timezone.now)
+
+    class Meta:
+        indexes = [models.Index(fields=["incident", "source"], name="report_by_source")]
 
 
 class TimelineEntry(models.Model):

@@ -6,6 +6,14 @@ from django.utils import timezone
 from trainkeep_site.core.masking.fields import MaskedCharField, MaskedJSONField, MaskedTextField
 
 
+class Severity(models.TextChoices):
+    """In rising order."""
+
+    INFO = "info"
+    WARNING = "warning"
+    CRITICAL = "critical"
+
+
 class Channel(models.Model):
     """Somewhere that notifications are sent."""
 
@@ -19,6 +27,11 @@ class Channel(models.Model):
     secret = models.CharField(max_length=200, blank=True)
     # Empty for every event, those of later releases included.
     events = models.JSONField(default=list, blank=True)
+    # Names, or patterns such as `llama-*`. Empty for all.
+    fleets = models.JSONField(default=list, blank=True)
+    runs = models.JSONField(default=list, blank=True)
+    # The least that it is sent.
+    severity = models.CharField(max_length=10, choices=Severity, default=Severity.INFO)
     enabled = models.BooleanField(default=True)
     created_at = models.DateTimeField(default=timezone.now)
     created_by = models.CharField(max_length=200, blank=True)
@@ -33,6 +46,9 @@ class Notification(models.Model):
     id = models.UUIDField(primary_key=True, default=uuid.uuid4)
     event = models.CharField(max_length=40)
     key = models.CharField(max_length=300)
+    severity = models.CharField(max_length=10, choices=Severity, default=Severity.INFO)
+    # Notifications with one subject are one alert on a pager.
+    subject = models.CharField(max_length=350, blank=True, db_index=True)
     title = MaskedCharField(max_length=600)
     text = MaskedTextField(blank=True)
     path = models.TextField(blank=True)
@@ -42,6 +58,12 @@ class Notification(models.Model):
     class Meta:
         constraints = [models.UniqueConstraint(fields=["event", "key"], name="notified_once")]
 
+    @property
+    def sending_id(self) -> str:
+        """The same on every try, so that a repeat can be dropped, and another for each update."""
+        revision = self.data.get("revision")
+        return f"{self.id}-{revision}" if revision else str(self.id)
+
 
 class Delivery(models.Model):
     """One notification on its way to one channel."""
@@ -50,9 +72,18 @@ class Delivery(models.Model):
         PENDING = "pending"
         SENT = "sent"
         FAILED = "failed"
+        SKIPPED = "skipped"
+
+    class Action(models.TextChoices):
+        """Only a pager is sent anything but the first."""
+
+        TRIGGER = "trigger"
+        ACKNOWLEDGE = "acknowledge"
+        RESOLVE = "resolve"
 
     notification = models.ForeignKey(Notification, models.CASCADE, related_name="deliveries")
     channel = models.ForeignKey(Channel, models.CASCADE, related_name="deliveries")
+    action = models.CharField(max_length=12, choices=Action, default=Action.TRIGGER)
     state = models.CharField(max_length=10, choices=State.choices, default=State.PENDING)
     tries = models.PositiveIntegerField(default=0)
     error = MaskedTextField(blank=True)

@@ -14,6 +14,8 @@ class Run(models.Model):
     demo = models.BooleanField(default=False)
     # A job started only to be broken. It stays out of the fleet's metrics.
     game_day = models.BooleanField(default=False)
+    # While it is set, the run has no scheduled drills, no scrubs and no alerts.
+    archived_at = models.DateTimeField(null=True)
     created_at = models.DateTimeField(default=timezone.now)
 
     def __str__(self) -> str:

@@ -1,14 +1,26 @@
-"""Telling people, once, by Slack, signed webhook and e-mail."""
+"""Telling people, once, by pager, chat, signed webhook and e-mail."""
 
 import uuid
+from datetime import timedelta
 from typing import Any
 
 from django.db import transaction
 
 from kb.models.notification import Channel, Delivery, Notification
+from kb.models.run import Run
+from kb.notifications import paging, routing
+from trainkeep.causes import TAINTING_CAUSES
 from trainkeep_site.core import jobs
 
-__all__ = ["EVENTS", "hand_over", "notify", "queue_deliveries", "rearm"]
+__all__ = [
+    "EVENTS",
+    "hand_over",
+    "is_wanted",
+    "notify",
+    "queue_deliveries",
+    "rearm",
+    "send_to_more",
+]
 
 EVENTS = {
     "incident": "A new incident",
@@ -18,12 +30,19 @@ EVENTS = {
     "no_safe_checkpoint": "A run has no safe checkpoint",
     "start_refused": "A job was refused its start",
     "save_refused": "A run's checkpoints cannot be registered",
+    "needs_a_person": "A supervisor cannot go on by itself",
     "two_jobs": "Two jobs write to one run",
     "taint_waiting": "Taint waits for a person to confirm it",
     "spares_short": "The pool of spares is short",
     "game_day_due": "A game day is due",
     "node_command_failed": "A node command failed",
+    "alias_unsafe": "The checkpoint behind an alias has gone bad",
+    "alias_moved": "An alias moved (sent only if chosen)",
+    "checkpoint_verified": "A checkpoint is verified (sent only if chosen)",
+    "monthly_report": "A fleet's monthly report (sent only if chosen)",
 }
+# Not alerts. They would bury those of a channel that takes all events.
+_ONLY_IF_CHOSEN = ("alias_moved", "checkpoint_verified", "monthly_report")
 
 
 @transaction.atomic
@@ -35,6 +54,7 @@ def notify(
     text: str = "",
     path: str = "",
     data: dict[str, Any] | None = None,
+    delay: timedelta = timedelta(),
 ) -> bool:
     """Notify the channels that want this event, unless it was already sent under this key.
 
@@ -43,17 +63,43 @@ def notify(
     """
     if event not in EVENTS:
         raise ValueError(f"There is no event {event!r}.")
+    if event in _ONLY_IF_CHOSEN and not is_wanted(event):
+        return False
+    if _is_about_archived_run(data or {}):
+        return False
     notification, new = Notification.objects.get_or_create(
         event=event,
         key=key,
         defaults={"title": title[:600], "text": text, "path": path, "data": data or {}},
     )
     if new:
-        enabled = Channel.objects.filter(enabled=True)
-        queue_deliveries(
-            notification, [one for one in enabled if not one.events or event in one.events]
-        )
+        queue_deliveries(notification, routing.route(notification, _channels_for), delay)
     return new
+
+
+def send_to_more(notification: Notification) -> None:
+    """Send it to the channels whose filters it has come to pass, and to no other again."""
+    served = set(notification.deliveries.values_list("channel", flat=True))
+    if not _is_about_archived_run(notification.data):
+        chosen = routing.route(notification, _channels_for)
+        queue_deliveries(notification, [one for one in chosen if one.id not in served])
+
+
+def _is_about_archived_run(data: dict[str, Any]) -> bool:
+    """A fault that taints is still told, since it reaches nodes and other runs."""
+    if not data.get("run") or data.get("cause") in TAINTING_CAUSES:
+        return False
+    return Run.objects.filter(name=data["run"], archived_at__isnull=False).exists()
+
+
+def is_wanted(event: str) -> bool:
+    return bool(_channels_for(event))
+
+
+def _channels_for(event: str) -> list[Channel]:
+    by_default = event not in _ONLY_IF_CHOSEN
+    enabled = Channel.objects.filter(enabled=True)
+    return [one for one in enabled if (event in one.events if one.events else by_default)]
 
 
 def hand_over(event: str, key: str, heir: str) -> None:
@@ -65,11 +111,14 @@ def hand_over(event: str, key: str, heir: str) -> None:
 
 def rearm(event: str, key: str) -> None:
     """Allow a new notification if a condition that has cleared comes back."""
-    Notification.objects.filter(event=event, key=key).update(key=f"{key}:{uuid.uuid4()}")
+    if Notification.objects.filter(event=event, key=key).update(key=f"{key}:{uuid.uuid4()}"):
+        paging.resolve(f"{event}:{key}")
 
 
-def queue_deliveries(notification: Notification, channels: list[Channel]) -> list[Delivery]:
+def queue_deliveries(
+    notification: Notification, channels: list[Channel], delay: timedelta = timedelta()
+) -> list[Delivery]:
     deliveries = [notification.deliveries.create(channel=channel) for channel in channels]
     for delivery in deliveries:
-        jobs.enqueue("deliver", key=str(delivery.id), priority=10)
+        jobs.enqueue("deliver", key=str(delivery.id), priority=10, delay=delay)
     return deliveries

@@ -7,11 +7,13 @@ from typing import TypedDict, Unpack
 from django.core.exceptions import ValidationError
 from django.db import IntegrityError, transaction
 
-from kb.models.notification import Channel, Delivery, Notification
+from kb.models.notification import Channel, Delivery, Notification, Severity
 from kb.notifications import EVENTS, queue_deliveries
 from kb.notifications.transports import TRANSPORTS
 from trainkeep_site.core.idempotency import create_once, request_digest
 from trainkeep_site.core.text import check_text
+
+MAX_PATTERNS = 100
 
 
 class ChannelChanges(TypedDict, total=False):
@@ -19,6 +21,11 @@ class ChannelChanges(TypedDict, total=False):
     target: str
     # Empty for every event.
     events: list[str]
+    # Names or patterns. Empty for all.
+    fleets: list[str]
+    runs: list[str]
+    # The least that it is sent. Blank for its kind's default.
+    severity: str
     enabled: bool
 
 
@@ -33,6 +40,7 @@ def create_channel(
         request_digest=request_digest({**fields, "kind": kind}),
         kind=kind,
         secret=TRANSPORTS[kind].new_secret(),
+        severity=TRANSPORTS[kind].default_severity,
         created_by=actor,
     )
     return create_once(Channel, id, channel.request_digest, lambda: _save(channel, fields))
@@ -69,6 +77,14 @@ def _save(channel: Channel, fields: Mapping[str, object]) -> Channel:
     channel.name = check_text(" ".join(channel.name.split()), "name", 200, required=True)
     if unknown := set(channel.events) - EVENTS.keys():
         raise ValidationError({"events": f"No event is named {', '.join(sorted(unknown))}."})
+    channel.severity = channel.severity or TRANSPORTS[channel.kind].default_severity
+    if channel.severity not in Severity.values:
+        raise ValidationError({"severity": f"Must be one of: {', '.join(Severity.values)}."})
+    for field in ("fleets", "runs"):
+        patterns = getattr(channel, field)
+        if len(patterns) > MAX_PATTERNS:
+            raise ValidationError({field: f"At most {MAX_PATTERNS}. A * stands for any text."})
+        setattr(channel, field, [check_text(one, field, 200, required=True) for one in patterns])
     target = check_text(channel.target.strip(), "target", 4_000, required=True)
     channel.target = TRANSPORTS[channel.kind].clean_target(target)
     try:

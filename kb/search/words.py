@@ -7,6 +7,8 @@ becomes its single characters and overlapping pairs, so a word of any length is 
 import re
 import unicodedata
 from collections.abc import Iterator
+from functools import lru_cache
+from itertools import chain
 
 _UNSPACED = "\u0e00-\u0e7f\u3040-\u30ff\u3400-\u9fff\uac00-\ud7af\U00020000-\U0003134f"
 _RUN = re.compile(f"([{_UNSPACED}]+)|([^\\W_{_UNSPACED}]+)")
@@ -15,11 +17,17 @@ _PART = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+|\d+")
 _ACCENTS = re.compile("[\u0300-\u036f]")
 _ENDING = re.compile(r"(?<=[a-z]{3})(?:ing|ed|es|e|(?<!s)s)$")
 _LONGEST = 64
+# `Xid 79`, or as the driver writes it, `Xid (PCI:0000:3b:00): 79`. People type `Xid79`.
+_NUMBERED = re.compile(r"\b([A-Za-z]{2,20})(?: \(PCI:[\w:.]{1,20}\))?[ :=#-]{1,2}([0-9]{1,5})\b")
 
 
 def index_terms(text: str) -> list[str]:
     """Every term under which a text should be found, each once, in order of appearance."""
-    return list(dict.fromkeys(term[:_LONGEST] for term in _index_terms(_normal(text))))
+    text = _normal(text)
+    pieces = dict.fromkeys(text.split())
+    joined = [f"{word.lower()}{number}" for word, number in _NUMBERED.findall(text)]
+    terms = (_terms_of_short(one) if len(one) <= _LONGEST else _terms_of(one) for one in pieces)
+    return list(dict.fromkeys(chain(*terms, joined)))
 
 
 def query_terms(text: str) -> list[str]:
@@ -28,6 +36,14 @@ def query_terms(text: str) -> list[str]:
     for unspaced, word in _RUN.findall(_normal(text)):
         terms += (_pairs(unspaced) or [unspaced]) if unspaced else [_stem(word)]
     return list(dict.fromkeys(term[:_LONGEST] for term in terms))
+
+
+def _terms_of(piece: str) -> tuple[str, ...]:
+    return tuple(term[:_LONGEST] for term in _index_terms(piece))
+
+
+# The rows of an import repeat the same words.
+_terms_of_short = lru_cache(maxsize=16_384)(_terms_of)
 
 
 def _index_terms(text: str) -> Iterator[str]:

@@ -46,7 +46,7 @@ def matching_incidents(pattern: str, limit: int = 50) -> Matches:
             complete = False
             break
         if log.incident_id not in found and (hit := _first_line(expression, log.text, deadline)):
-            found[log.incident_id] = (log.id, log.first_line + hit[0], hit[1])
+            found[log.incident_id] = (log.id, log.line_number(hit[0]), hit[1])
         searched += 1
     incidents = Incident.objects.select_related("run", "fleet").in_bulk(list(found))
     results = [Match(incidents[key], *hit) for key, hit in found.items() if key in incidents]
@@ -55,7 +55,7 @@ def matching_incidents(pattern: str, limit: int = 50) -> Matches:
 
 def _logs(ids: list[uuid.UUID]) -> Iterable[Evidence]:
     for batch in batched(ids, 50):
-        logs = Evidence.objects.only("incident_id", "text", "first_line").in_bulk(batch)
+        logs = Evidence.objects.only("incident_id", "text", "first_line", "gap").in_bulk(batch)
         yield from (logs[key] for key in batch if key in logs)
 
 

@@ -53,7 +53,8 @@ def test_an_incident_keeps_the_budget_of_its_time(api, log_incident):
 
     assert detect(ok(api.get(url(old)))) == 60
     assert detect(ok(api.patch(url(old), {"cause": "storage"}))) == 300
-    assert detect(log_incident(cause="gpu")) == 20
+    assert detect(log_incident(cause="hang")) == 20
+    assert detect(log_incident(cause="gpu")) == 60
     assert detect(log_incident(cause="storage")) == 900
     assert detect(log_incident(cause="gpu", fleet="other")) == 60
 
@@ -298,8 +299,9 @@ def test_a_zone_in_a_query_string_needs_no_escaping(api, log_incident, since):
     assert [one["id"] for one in found] == [later["id"]]
 
 
-def test_a_window_that_has_yet_to_open_draws_a_warning(log_incident):
+def test_a_window_that_has_yet_to_open_draws_a_warning(api_as, log_incident):
     spike = {"cause": "numerics", "run": "llama"}
     assert log_incident(**spike, suspect_since=at(0))["warnings"] == []
-    (warning,) = log_incident(**spike, suspect_since="2100-01-01T00:00:00")["warnings"]
+    spike |= {"title": "Spike", "suspect_since": "2100-01-01T00:00:00"}
+    (warning,) = ok(api_as("trainer").post("/api/v1/incidents/", spike), 201)["warnings"]
     assert "future" in warning

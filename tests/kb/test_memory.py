@@ -7,6 +7,7 @@ import pytest
 from django.core.files.uploadedfile import SimpleUploadedFile
 from markdown_it import MarkdownIt
 
+from frontend.drawings.excerpt import whole_log
 from kb.incidents import logs
 from kb.models.evidence import Evidence
 from kb.models.incident import Incident
@@ -111,12 +112,25 @@ def test_a_log_fills_in_what_was_not_given_and_is_stored_masked(api, log_inciden
     assert log_incident(log="step 10 loss 2.3")["cause"] == "unknown"
 
 
-def test_of_a_long_log_the_part_around_the_first_cause_is_kept(log_incident, monkeypatch):
+@pytest.mark.parametrize("filler", ["waiting\n", "45%|####\r", "one long line "])
+@pytest.mark.parametrize("cause", [XID_79, ""])
+def test_of_a_long_log_the_first_cause_and_the_end_are_kept(
+    api, log_incident, monkeypatch, cause, filler
+):
     monkeypatch.setattr(logs, "MAX_EXCERPT_CHARACTERS", 5_000)
-    log_incident(log="loading\n" * 3_000 + XID_79 + "waiting\n" * 3_000)
+    log = "loading\n" * 3_000 + cause + filler * 3_000 + "the okapi left\n"
+    incident = log_incident(log=log)
+
     evidence = Evidence.objects.get()
-    assert len(evidence.text) == 5_000
-    assert evidence.text.split("\n")[evidence.marks[0]["line"] - evidence.first_line] == XID_79[:-1]
+    assert 2_500 < len(evidence.text) < 5_050
+    assert [one["id"] for one in listed(api, q="okapi")] == [incident["id"]]
+    lines = {line.number: line.text for line in whole_log(evidence)}
+    assert lines[max(lines)].endswith("the okapi left")
+    if cause:
+        assert lines[3_001] == XID_79[:-1]
+    if "\r" not in filler:
+        (match,) = ok(api.post("/api/v1/signatures/matches/", {"pattern": "okapi left"}))["results"]
+        assert max(lines) == match["line"] == log.count("\n")
 
 
 def test_files_links_and_checkpoints_are_evidence_too(api, log_incident):
@@ -177,4 +191,5 @@ def test_a_postmortem_tells_the_story_and_users_markup_stays_text(api, log_incid
     page = MarkdownIt().enable("table").render(document)
     assert page.count("&lt;img src=x&gt; [a](b) | *c* `d` _e_") == 4
     assert page.count("<h1>") == 1 and "GPU has fallen off the bus" in page
-    assert not any(tag in page for tag in ("<img", "<a ", "<em", "<b>", "<li"))
+    assert not any(tag in page for tag in ("<img", "<em", "<b>", "<li"))
+    assert page.count("<a ") == page.count('<a href="http://127.0.0.1:8000/incidents/') == 1

@@ -19,7 +19,7 @@ def assign(api, node, state, status=200, **more):
     return ok(api.patch(f"/api/v1/nodes/{node}/", {"state": state, **more}), status)
 
 
-def test_a_hardware_fault_makes_a_node_suspect_until_the_incident_recovers(api, log_incident):
+def test_a_fault_that_stopped_no_job_makes_a_node_suspect_until_it_recovers(api, log_incident):
     incident = log_incident(cause="gpu", nodes=["gpu[01-03]"], occurred_at=at(0))
     log_incident(cause="software", nodes=["gpu04"])
     assert ok(api.get("/api/v1/excluded-nodes/"))["hostlist"] == "gpu[01-03]"

@@ -8,6 +8,7 @@ import pytest
 
 from kb import incidents, signatures
 from kb.models.evidence import Evidence
+from kb.models.fleet import Node
 from tests.client.diagnose.cases import TIMEOUT
 
 LINE = "[rank3]: 2025-01-01 10:00:00 rack agent: breaker 12 tripped (code 7) at /dev/pdu/4"
@@ -89,3 +90,27 @@ def test_a_search_says_when_it_stopped_early(db, monkeypatch):
 def test_a_stored_log_is_masked(db):
     log_incident("HF_TOKEN=abcdef123456\nValueError: HF_TOKEN=abcdef123456 is wrong")
     assert "abcdef" not in str(list(Evidence.objects.values()))
+
+
+def test_only_a_sure_diagnosis_takes_a_node_out_of_service(api):
+    logs = [
+        f"gpu1 kernel: NVRM: Xid (PCI:0000:9b:00): 79, GPU has fallen off the bus.\n{TIMEOUT}",
+        f"gpu2 kernel: mlx5_core 0000:5e:00.0 ib0: Link down\n{TIMEOUT}",
+    ]
+    answers = [api.post("/api/v1/diagnose/", {"log": log}).json() for log in logs]
+    _, unsure = map(log_incident, logs)
+
+    assert [(one["node"], one["sure"]) for one in answers] == [("gpu1", True), ("gpu2", False)]
+    assert list(Node.objects.values_list("name", "state")) == [("gpu1", "suspect")]
+    assert unsure.cause == "network"
+    assert "points to gpu2" in unsure.advice
+
+
+def test_an_unsure_diagnosis_quarantines_no_node_that_was_stated(db):
+    guess = "Found 3 NaN-value memory elements\nsrun: error: gpu2: task 1: Exited with exit code 1"
+    proof = "host=gpu1 Found 3 NaN-value memory elements"
+    for node, log in (("gpu1", proof), ("gpu2", guess)):
+        incidents.create_incident(title="Crash", nodes=[node], log=log, actor="test")
+
+    states = dict(Node.objects.values_list("name", "state"))
+    assert states == {"gpu1": "quarantined", "gpu2": "in_service"}

@@ -22,6 +22,7 @@ class Provider(HTTPServer):
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.key = new_key()
         self.grants = {}
+        self.userinfo = {"sub": "1"}
         threading.Thread(target=self.serve_forever, daemon=True).start()
 
     def approve(self, authorization_url, key=None, **claims):
@@ -43,8 +44,12 @@ class Handler(BaseHTTPRequestHandler):
         url = self.server.url
         if self.path == "/keys":
             return self.answer(KeySet([self.server.key]).as_dict(private=False))
+        if self.path == "/userinfo":
+            assert self.headers["Authorization"] == "Bearer a"
+            return self.answer(self.server.userinfo)
         return self.answer(
             {
+                "userinfo_endpoint": f"{url}/userinfo",
                 "issuer": url,
                 "authorization_endpoint": f"{url}/authorize",
                 "token_endpoint": f"{url}/token",

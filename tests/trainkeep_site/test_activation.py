@@ -15,6 +15,7 @@ from registry.models.checkpoint import Copy
 from registry.retention.deletion import enforce
 from tests.kb.test_notifications import Hook, serving
 from tests.registry.story import Story
+from tests.support.databases import new_postgres
 from trainkeep_site.core.models.installation import Installation
 from workers.drills.scratch import Scratch
 
@@ -172,7 +173,8 @@ def test_a_backup_of_1_0_is_inactive_until_the_command_and_so_is_a_copy(command,
 
 
 def test_a_dump_of_postgresql_loaded_elsewhere_is_inactive(command, postgres, programs):
-    original, copy = ({"DATABASE_URL": postgres.create_database()} for _ in range(2))
+    original = {"DATABASE_URL": new_postgres(postgres)}
+    copy = {"DATABASE_URL": postgres.create_database()}
     command("migrate", env=original)
     dump = subprocess.check_output([programs("pg_dump"), original["DATABASE_URL"]])
     subprocess.run([programs("psql"), "-q", copy["DATABASE_URL"]], input=dump, check=True)

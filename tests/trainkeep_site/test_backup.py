@@ -9,6 +9,7 @@ from contextlib import closing
 import psycopg
 import pytest
 
+from tests.support.databases import new_postgres, new_sqlite
 from tests.support.waiting import wait_until
 from tests.trainkeep_site.checkpoints import await_verified, register
 from trainkeep.errors import TrainkeepError
@@ -46,7 +47,7 @@ def test_a_live_installation_moves_to_postgresql_and_back(start_server, postgres
     with (
         start_server(config="worker_threads = 1") as embedded,
         start_server(
-            env={"DATABASE_URL": postgres.create_database()}, storage_roots=[embedded.storage_root]
+            env={"DATABASE_URL": new_postgres(postgres)}, storage_roots=[embedded.storage_root]
         ) as production,
     ):
         paths, token = fill(embedded), embedded.token
@@ -84,15 +85,17 @@ def backup(server, tmp_path_factory):
 def test_a_restored_installation_has_no_workers_and_is_told_its_storage(
     command, backup, server, tmp_path
 ):
+    new_sqlite(path := tmp_path / "own" / "trainkeep.sqlite3")
+
     assert str(server.storage_root) in command("restore", backup).stdout
 
-    with closing(sqlite3.connect(tmp_path / "own" / "trainkeep.sqlite3")) as restored:
+    with closing(sqlite3.connect(path)) as restored:
         assert restored.execute("SELECT name FROM kb_worker").fetchall() == []
 
 
 @pytest.fixture(scope="module")
 def database(postgres):
-    return {"DATABASE_URL": postgres.create_database()}
+    return {"DATABASE_URL": new_postgres(postgres)}
 
 
 def test_a_restore_lets_a_transaction_finish_that_takes_tables_in_another_order(

@@ -19,11 +19,13 @@ ADMIN_ONLY = r"/api/v1/(tokens|users|audit-log|channels)/|/settings/(tokens|user
 ADMIN_WRITES = r"(/api/v1)?/(fleets/\w+/budgets|installation/activate)/"
 VIEWER_MAY_POST = r"(/api/v1/(runs/\w+/resume|diagnose|signatures/matches)|/sign-out|/settings)/$"
 TRAINER_MAY_WRITE = (
-    r"/api/v1/(runs/\w+/(attempts/.*|telemetry/|rotated/|start-check/)"
-    r"|checkpoints/(\S{36}/(witness/|verify/|copies/.*))?"
+    r"/api/v1/(runs/\w+/(attempts/.*|telemetry/|rotated/|start-check/|decisions/)"
+    r"|runs/\w+/loss-changes/(\S{36}/end/)?"
+    r"|checkpoints/(\S{36}/(witness/|verify/|copies/.*)?)?"
     r"|incidents/(\S{36}/(comments/|evidence/|files/)?)?"
+    r"|incidents/\S{36}/(comments|evidence)/\S{36}/"
     r"|nodes/\w+/selfchecks/|alerts/alertmanager/)$"
-    r"|/incidents/(new/.*|\S{36}/(comment|evidence)/)$"
+    r"|/incidents/(new/.*|\S{36}/(comment|evidence)/|(comments|evidence)/\S{36}/remove/)$"
 )
 SAMPLES = {"uuid": str(uuid.UUID(int=1)), "int": "1"}
 
@@ -60,7 +62,7 @@ def expected_role(method, path):
         return "admin"
     if method == "GET" or re.match(VIEWER_MAY_POST, path):
         return "viewer"
-    if re.match(ADMIN_WRITES, path):
+    if re.match(ADMIN_WRITES, path) or (method, path) == ("DELETE", "/api/v1/runs/x/"):
         return "admin"
     return "trainer" if re.match(TRAINER_MAY_WRITE, path) else "oncall"
 

@@ -96,3 +96,12 @@ def test_a_provider_that_is_down_is_named_on_the_sign_in_page(sign_in, settings,
     settings.OIDC = replace(settings.OIDC, issuer=f"http://127.0.0.1:{free_port()}")
 
     assert "provider cannot be reached" in client.get("/sign-in/oidc/", follow=True).text
+
+
+def test_groups_that_the_id_token_lacks_come_from_userinfo(sign_in, provider, monkeypatch):
+    monkeypatch.setattr(provider, "userinfo", {"sub": "1", "groups": ["sre"]})
+    assert sign_in(groups=None)[0]["role"] == "oncall"
+    assert sign_in(groups=["staff"])[0]["role"] == "viewer"
+
+    monkeypatch.setattr(provider, "userinfo", {"sub": "2", "groups": ["sre"]})
+    assert sign_in(groups=None)[1] == "/sign-in/"

@@ -7,6 +7,7 @@ import socket
 import psutil
 import pytest
 
+from tests.support.databases import new_sqlite
 from tests.support.sign_in import assert_static_files_load, signed_in
 from tests.support.waiting import wait_until
 from tests.trainkeep_site.checkpoints import await_verified, register
@@ -48,7 +49,7 @@ def test_doctor_is_content_with_a_running_service(server):
 
 def test_doctor_names_each_part_that_is_down(command, tmp_path):
     assert "there is no installation" in command("doctor", check=False).stderr
-    command("migrate")
+    new_sqlite(tmp_path / "own/trainkeep.sqlite3")
     (tmp_path / "own/trainkeep.toml").write_text("[recipes.misspelt]\ncomand = 'train'")
     with socket.socket() as closed:
         closed.bind(("127.0.0.1", 0))

@@ -49,6 +49,7 @@ class User(HoldsRole, AbstractBaseUser):
     # "issuer subject" for someone who signs in through OIDC. Names can be reassigned; this cannot.
     oidc_identity = models.CharField(max_length=600, null=True, blank=True, unique=True)
     created_at = models.DateTimeField(default=timezone.now)
+    times_disabled = models.PositiveIntegerField(default=0)
 
     objects = BaseUserManager["User"]()
 
@@ -56,6 +57,10 @@ class User(HoldsRole, AbstractBaseUser):
 
     class Meta:
         ordering = ["username"]
+
+    def get_session_auth_hash(self) -> str:
+        """Django ends a session when this changes, so enabling the user again revives none."""
+        return f"{super().get_session_auth_hash()}{self.times_disabled or ''}"
 
 
 class Token(HoldsRole, models.Model):
@@ -69,6 +74,10 @@ class Token(HoldsRole, models.Model):
     runs = models.JSONField(null=True, blank=True, help_text="Null for every run.")
     created_at = models.DateTimeField(default=timezone.now)
     created_by = models.CharField(max_length=200)
+    # The person who has seen the secret: its maker, or the person behind the token that made it.
+    user = models.ForeignKey(User, models.PROTECT, null=True, blank=True, related_name="tokens")
+    # When that person lost the right to it. Only a trainer's token outlives that.
+    rotate_since = models.DateTimeField(null=True, blank=True)
     expires_at = models.DateTimeField(null=True, blank=True)
     revoked_at = models.DateTimeField(null=True, blank=True)
     last_used_at = models.DateTimeField(null=True, blank=True)
@@ -97,6 +106,10 @@ class Token(HoldsRole, models.Model):
             return "expired"
         return "active"
 
+    @property
+    def needs_rotation(self) -> bool:
+        return self.rotate_since is not None and self.state == "active"
+
 
 class AuditEntry(models.Model):
     """One thing that someone did, or was refused. Never edited."""
@@ -117,3 +130,12 @@ class SignInAttempt(models.Model):
     at = models.DateTimeField(default=timezone.now, db_index=True)
     username = models.CharField(max_length=150)
     address = models.CharField(max_length=64)
+
+
+class SentForm(models.Model):
+    """A form that was sent lately, kept so that sending it again does nothing."""
+
+    digest = models.CharField(max_length=64, primary_key=True)
+    at = models.DateTimeField(default=timezone.now, db_index=True)
+    # The page that it led to. Blank while it is being saved.
+    led_to = models.TextField(blank=True)

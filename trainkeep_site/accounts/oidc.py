@@ -25,6 +25,7 @@ from requests import RequestException
 from trainkeep_site.accounts import audit
 from trainkeep_site.accounts.models import Role, User
 from trainkeep_site.accounts.oidc_settings import Oidc
+from trainkeep_site.accounts.tokens import withdraw_tokens
 from trainkeep_site.core.address import client_address
 
 logger = logging.getLogger(__name__)
@@ -49,7 +50,7 @@ def start(request: HttpRequest) -> HttpResponse:
 def finish(request: HttpRequest) -> HttpResponse:
     config = _config()
     try:
-        claims = _provider(config).authorize_access_token(request)["userinfo"]
+        claims = _claims(request, config)
     except _PROVIDER_FAULTS as error:
         logger.warning("an OIDC sign-in failed: %r", error)
         return _back(request, "Single sign-on failed. Try again; the server's log has the cause.")
@@ -86,6 +87,21 @@ def _provider(config: Oidc) -> Any:
     )
 
 
+def _claims(request: HttpRequest, config: Oidc) -> Mapping[str, Any]:
+    """The ID token's claims, with the userinfo endpoint's if it names no groups, as Okta's."""
+    provider = _provider(config)
+    token = provider.authorize_access_token(request)
+    claims: Mapping[str, Any] = token["userinfo"]
+    if not config.groups or claims.get(config.groups_claim) is not None:
+        return claims
+    if "userinfo_endpoint" not in provider.load_server_metadata():
+        return claims
+    more = provider.userinfo(token=token)
+    if more.get("sub") != claims["sub"]:
+        raise ValueError("the userinfo endpoint answered about another subject")
+    return {**more, **claims, config.groups_claim: more.get(config.groups_claim)}
+
+
 @transaction.atomic
 def _user_for(claims: Mapping[str, Any], config: Oidc) -> User:
     identity = f"{config.issuer} {claims['sub']}"
@@ -105,6 +121,7 @@ def _user_for(claims: Mapping[str, Any], config: Oidc) -> User:
         user.role = role
         user.save(update_fields=["role"])
         audit.record("oidc", "user.update", user.username, role=role)
+        withdraw_tokens(user, actor="oidc")
     return user
 
 

@@ -12,13 +12,11 @@ from django.db import DatabaseError, transaction
 from django.utils import timezone
 
 from trainkeep_site.accounts import audit
-from trainkeep_site.accounts.models import Role, Token
+from trainkeep_site.accounts.models import Role, Token, User
 from trainkeep_site.core.errors import Conflict
 from trainkeep_site.core.names import SYSTEM_ACTOR
 
 _USE_RESOLUTION = timedelta(minutes=10)
-# Written out because every request runs it, and building a query costs more than running this one.
-_BY_DIGEST = f"SELECT * FROM {Token._meta.db_table} WHERE digest = %s"
 
 
 @transaction.atomic
@@ -30,8 +28,14 @@ def create_token(
     expires_at: datetime | None = None,
     runs: Iterable[str] | None = None,
     id: uuid.UUID | None = None,
+    user: User | None = None,
 ) -> tuple[Token, str]:
-    """Return the token and its secret, which cannot be had again."""
+    """Return the token and its secret, which cannot be had again. `user` is who gets to see it."""
+    if user and role != Role.TRAINER:
+        # Locked, so that a token cannot slip past a user who is being disabled.
+        user = User.objects.select_for_update().get(pk=user.pk)
+        if not (user.is_active and user.has_role(role)):
+            raise ValidationError({"role": f"{user.username} is disabled, or has a lower role."})
     run_names = _run_names(runs)
     if run_names is not None and not (run_names and all(run_names)):
         raise ValidationError({"runs": "Name at least one run, or leave this out for every run."})
@@ -54,6 +58,7 @@ def create_token(
         prefix=secret[:11],
         runs=run_names,
         created_by=actor,
+        user=user,
         expires_at=expires_at,
     )
     token.full_clean()
@@ -88,6 +93,27 @@ def revoke_token(token: Token, *, actor: str) -> None:
     if Token.objects.filter(pk=token.pk, revoked_at=None).update(revoked_at=timezone.now()):
         audit.record(actor, "token.revoke", token.name, token=token.prefix)
     token.refresh_from_db()
+
+
+def person_behind(caller: object) -> User | None:
+    if isinstance(caller, Token):
+        return caller.user
+    return caller if isinstance(caller, User) else None
+
+
+def withdraw_tokens(user: User, *, actor: str) -> None:
+    """Take back the tokens that a user, disabled or given a lower role, may no longer hold.
+
+    A trainer's token belongs to the installation, and jobs depend on it. It is only flagged.
+    """
+    for token in user.tokens.filter(revoked_at=None):
+        if user.is_active and user.has_role(token.role):
+            continue
+        if token.role != Role.TRAINER:
+            revoke_token(token, actor=actor)
+        elif token.rotate_since is None:
+            Token.objects.filter(pk=token.pk).update(rotate_since=timezone.now())
+            audit.record(actor, "token.flag", token.name, token=token.prefix)
 
 
 def find_token(secret: str) -> Token | None:

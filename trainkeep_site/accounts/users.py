@@ -5,13 +5,22 @@ import secrets
 from django.contrib.auth.password_validation import validate_password
 from django.core.exceptions import ValidationError
 from django.db import transaction
+from django.db.models import F
 
+from trainkeep.errors import TrainkeepError
 from trainkeep_site.accounts import audit
 from trainkeep_site.accounts.models import Role, SignInAttempt, User
+from trainkeep_site.accounts.tokens import withdraw_tokens
 
 
 def generate_password() -> str:
     return "-".join(secrets.token_hex(3) for _ in range(4))
+
+
+def find_user(name: str) -> User:
+    if user := User.objects.filter(username=name).first():
+        return user
+    raise TrainkeepError(f"there is no user named {name!r}; see `trainkeep user list`")
 
 
 def create_user(*, username: str, role: str, password: str | None, actor: str) -> User:
@@ -40,7 +49,10 @@ def create_first_admin() -> str | None:
 def update_user(
     user: User, *, actor: str, role: str | None = None, is_active: bool | None = None
 ) -> User:
-    """Change a role, or switch a user off or on. The last admin stays one."""
+    """Change a role, or switch a user off or on. The last admin stays one.
+
+    Switching off ends the user's sessions and personal tokens for good.
+    """
     admins = list(User.objects.select_for_update().filter(role=Role.ADMIN, is_active=True))
     given = {"role": role, "is_active": is_active}
     changes = {field: value for field, value in given.items() if value is not None}
@@ -51,7 +63,10 @@ def update_user(
         setattr(user, field, value)
     user.full_clean()
     user.save(update_fields=list(changes))
+    if is_active is False:
+        User.objects.filter(pk=user.pk).update(times_disabled=F("times_disabled") + 1)
     audit.record(actor, "user.update", user.username, **changes)
+    withdraw_tokens(user, actor=actor)
     return user
 
 

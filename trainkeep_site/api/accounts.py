@@ -11,7 +11,7 @@ from rest_framework.response import Response
 from trainkeep_site.accounts import tokens, users
 from trainkeep_site.accounts.models import AuditEntry, Role, Token, User
 from trainkeep_site.core.api.base import ApiView
-from trainkeep_site.core.api.fields import Body, Id, Name, Time
+from trainkeep_site.core.api.fields import Body, Id, Name, Time, Until
 
 
 class Caller(serializers.Serializer):
@@ -39,6 +39,8 @@ class TokenRecord(serializers.Serializer):
     runs = serializers.ListField(child=serializers.CharField(), allow_null=True)
     created_at = serializers.DateTimeField()
     created_by = serializers.CharField()
+    user = serializers.CharField(allow_null=True, help_text="The person who has seen its secret.")
+    needs_rotation = serializers.BooleanField(help_text="That person may no longer hold it.")
     expires_at = serializers.DateTimeField(allow_null=True)
     last_used_at = serializers.DateTimeField(allow_null=True)
 
@@ -72,7 +74,7 @@ class AuditFilter(Body):
     actor = serializers.CharField(required=False)
     action = serializers.CharField(required=False)
     since = Time(required=False, source="at__gte")
-    until = Time(required=False, source="at__lt")
+    until = Until(required=False, source="at__lt")
 
 
 class Me(ApiView):
@@ -94,7 +96,7 @@ class Tokens(AdminView):
     @extend_schema(responses=TokenRecord(many=True))
     def get(self, request: Request) -> Response:
         """Every token, newest first."""
-        return self.page(Token.objects.all(), TokenRecord)
+        return self.page(Token.objects.select_related("user"), TokenRecord)
 
     @extend_schema(request=NewToken, responses={201: TokenWithSecret, 200: TokenRecord})
     def post(self, request: Request) -> Response:
@@ -102,7 +104,8 @@ class Tokens(AdminView):
         wanted = self.body(NewToken)
         if token := tokens.made_before(**wanted):
             return Response(TokenRecord(token).data)
-        token, secret = tokens.create_token(actor=self.actor, **wanted)
+        user = tokens.person_behind(request.user)
+        token, secret = tokens.create_token(actor=self.actor, user=user, **wanted)
         answer = {**TokenRecord(token).data, "secret": secret}
         return Response(answer, status=201, headers={"Cache-Control": "no-store"})
 

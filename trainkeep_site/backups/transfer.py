@@ -20,7 +20,7 @@ from trainkeep._version import __version__
 from trainkeep.errors import TrainkeepError
 from trainkeep_site.accounts import audit
 from trainkeep_site.accounts.models import Token, User
-from trainkeep_site.backups import archive
+from trainkeep_site.backups import archive, since
 from trainkeep_site.backups.tables import replace_records, sqlite_file
 from trainkeep_site.bootstrap import pending_migrations
 from trainkeep_site.core.config import config_path
@@ -47,7 +47,10 @@ def back_up(target: Path, *, actor: str) -> None:
 
 
 def restore(source: Path, *, replace: bool, actor: str) -> dict[str, Any]:
-    """Return the backup's manifest, with `records`, and `config` where its configuration went."""
+    """Return the backup's manifest, with `records`, `config` and `dropped_taints`.
+
+    `config` is where its configuration went, and `dropped_taints` the incidents that it lacks.
+    """
     if not replace and any(m.objects.exists() for m in (Fleet, Run, Incident, Token, User)):
         raise TrainkeepError("this installation holds records; --replace discards them")
     with _scratch() as scratch:
@@ -56,10 +59,12 @@ def restore(source: Path, *, replace: bool, actor: str) -> dict[str, Any]:
         with sqlite_file(scratch / DATABASE) as stored:
             # Marked before loading, so that a live worker never sees these records as active.
             Installation.objects.using(stored.alias).update(restored_at=timezone.now())
+            since.keep_access_withdrawn(stored.alias)
+            dropped = since.taints_lacking(stored.alias)
             records = replace_records(stored, connections["default"])
         config = _restore_config(scratch / archive.CONFIG)
     audit.record(actor, "restore", str(source), created_at=manifest["created_at"])
-    return {**manifest, "records": records, "config": config}
+    return {**manifest, "records": records, "config": config, "dropped_taints": dropped}
 
 
 def _snapshot(path: Path) -> None:

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from trainkeep.errors import TrainkeepError
-from trainkeep.times import parse_time
+from trainkeep.times import parse_time, parse_until
 from trainkeep_site import terminal
 from trainkeep_site.bootstrap import add_data_dir_option, start_django
 
@@ -17,12 +17,13 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--fleet", metavar="NAME", help="only this fleet's")
     parser.add_argument("--run", metavar="NAME", help="only this run's")
     parser.add_argument("--since", metavar="TIME", help="only those that occurred from then on")
-    parser.add_argument("--until", metavar="TIME", help="only those that occurred before then")
+    parser.add_argument("--until", metavar="TIME", help="only those before then, or on that day")
     add_data_dir_option(parser)
 
 
 def run(args: argparse.Namespace) -> int:
-    since, until = (parse_time(text) if text else None for text in (args.since, args.until))
+    since = parse_time(args.since) if args.since else None
+    until = parse_until(args.until) if args.until else None
     start_django(args, create=False)
     from kb.exports.exporting import EXPORTERS, select_incidents
 

@@ -1,7 +1,8 @@
 """Break a small training job on purpose, and score detection, recovery and rollback.
 
-It starts three ranks on this machine, then kills one, cuts its links, slows it and flips a bit in
-it. With TRAINKEEP_URL and an admin's TRAINKEEP_TOKEN set, that service is tested and keeps the
+It starts three ranks under `trainkeep supervise`, then kills one, cuts its links, slows it and
+flips a bit in it. In a Slurm job of four nodes or more it uses those, and else this machine.
+With TRAINKEEP_URL and an admin's TRAINKEEP_TOKEN set, that service is tested and keeps the
 record. Otherwise a temporary one is started.
 """
 
@@ -16,6 +17,7 @@ from pathlib import Path
 from typing import Any
 
 from trainkeep.errors import TrainkeepError
+from trainkeep.slurm import own_job
 from trainkeep.times import parse_duration
 from trainkeep_site import bootstrap, data_dir
 
@@ -56,6 +58,8 @@ def run(args: argparse.Namespace) -> int:
         scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="trainkeep-game-")))
         if url := os.environ.get("TRAINKEEP_URL"):
             token, storage = os.environ.get("TRAINKEEP_TOKEN", ""), _storage(args)
+        elif own_job.job_id():
+            raise TrainkeepError("Set TRAINKEEP_URL to a service that all the job's nodes reach.")
         else:
             storage = (args.output_dir or scratch / "checkpoints").resolve()
             storage.mkdir(parents=True, exist_ok=True)

@@ -26,6 +26,9 @@ def run(args: argparse.Namespace) -> int:
         print(f"Its configuration is in {done['config']}. To use it, move it to {config_path()}.")
     if lacking := [r for r in done.get("storage_roots", ()) if r not in settings.STORAGE_ROOTS]:
         print(f"It had storage roots that are not set here: {', '.join(lacking)}")
+    for one in done["dropped_taints"]:
+        what = f"{one.cause} at {one.occurred_at:%F %T}Z: {one.title}"
+        print(f"It lacks an incident that tainted, so log this again: {what}")
     print(f"The installation is inactive. {WHAT_IS_OFF}")
     print("Once the original is stopped for good, run `trainkeep activate`.")
     return 0

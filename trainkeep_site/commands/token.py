@@ -15,6 +15,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     create.add_argument("--role", required=True, choices=terminal.ROLES)
     create.add_argument("--expires", metavar="DURATION", help="such as 90d (default: never)")
     create.add_argument("--run", action="append", help="limit it to this run; repeat for more")
+    create.add_argument("--user", metavar="NAME", help="the person it is for; it ends with them")
     create.set_defaults(action=_create)
     listing = actions.add_parser("list", help="show every token, without its secret")
     listing.set_defaults(action=_list)
@@ -30,6 +31,7 @@ def run(args: argparse.Namespace) -> int:
 
 def _create(args: argparse.Namespace) -> None:
     from trainkeep_site.accounts.tokens import create_token
+    from trainkeep_site.accounts.users import find_user
 
     expires_at = None
     if args.expires:
@@ -38,7 +40,12 @@ def _create(args: argparse.Namespace) -> None:
         except OverflowError:
             raise TrainkeepError("--expires is too far away; leave it out for never") from None
     _, secret = create_token(
-        name=args.name, role=args.role, runs=args.run, expires_at=expires_at, actor=terminal.actor()
+        name=args.name,
+        role=args.role,
+        runs=args.run,
+        expires_at=expires_at,
+        actor=terminal.actor(),
+        user=find_user(args.user) if args.user else None,
     )
     print(secret)
 
@@ -47,18 +54,20 @@ def _list(args: argparse.Namespace) -> None:
     from trainkeep_site.accounts.models import Token
 
     terminal.print_table(
-        ["PREFIX", "NAME", "ROLE", "STATE", "EXPIRES", "LAST USED", "RUNS"],
+        ["PREFIX", "NAME", "ROLE", "STATE", "EXPIRES", "LAST USED", "RUNS", "MADE BY", "USER"],
         [
             [
                 t.prefix,
                 t.name,
                 t.role,
-                t.state,
+                "rotate" if t.needs_rotation else t.state,
                 t.expires_at,
                 t.last_used_at,
                 ",".join(t.runs or ""),
+                t.created_by,
+                t.user,
             ]
-            for t in Token.objects.all()
+            for t in Token.objects.select_related("user")
         ],
     )
 

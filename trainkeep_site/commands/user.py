@@ -2,13 +2,8 @@
 
 import argparse
 import sys
-from typing import TYPE_CHECKING
 
-from trainkeep.errors import TrainkeepError
 from trainkeep_site import bootstrap, terminal
-
-if TYPE_CHECKING:
-    from trainkeep_site.accounts.models import User
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -16,7 +11,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     create = actions.add_parser("create", help="add a user and print a new password")
     password = actions.add_parser("password", help="give a user a new password and print it")
     role = actions.add_parser("role", help="change a user's role")
-    disable = actions.add_parser("disable", help="sign a user out, and keep them out")
+    disable = actions.add_parser("disable", help="end a user's sessions and personal tokens")
     enable = actions.add_parser("enable", help="let a disabled user in again")
     listing = actions.add_parser("list", help="show every user")
 
@@ -52,18 +47,20 @@ def _create(args: argparse.Namespace) -> None:
 
 
 def _password(args: argparse.Namespace) -> None:
-    from trainkeep_site.accounts.users import set_password
+    from trainkeep_site.accounts.users import find_user, set_password
 
     password = _new_password(args)
-    set_password(_find(args.name), password, actor=terminal.actor())
+    set_password(find_user(args.name), password, actor=terminal.actor())
     if not args.password_stdin:
         print(password)
 
 
 def _update(args: argparse.Namespace) -> None:
-    from trainkeep_site.accounts.users import update_user
+    from trainkeep_site.accounts.users import find_user, update_user
 
-    update_user(_find(args.name), role=args.role, is_active=args.is_active, actor=terminal.actor())
+    update_user(
+        find_user(args.name), role=args.role, is_active=args.is_active, actor=terminal.actor()
+    )
 
 
 def _list(args: argparse.Namespace) -> None:
@@ -82,11 +79,3 @@ def _new_password(args: argparse.Namespace) -> str:
     from trainkeep_site.accounts.users import generate_password
 
     return sys.stdin.readline().rstrip("\r\n") if args.password_stdin else generate_password()
-
-
-def _find(name: str) -> "User":
-    from trainkeep_site.accounts.models import User
-
-    if user := User.objects.filter(username=name).first():
-        return user
-    raise TrainkeepError(f"there is no user named {name!r}; see `trainkeep user list`")

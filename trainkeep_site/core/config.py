@@ -21,6 +21,7 @@ from trainkeep_site.core.setting_types import (
     Names,
     Seconds,
     StorageRoots,
+    Stores,
     Trimmed,
     WebAddress,
     ZoneName,
@@ -110,6 +111,7 @@ class Config(Environment):
     startup_deadline_seconds: NonNegativeFloat = 1_800
     saving_deadline_seconds: NonNegativeFloat = 1_200
     evaluating_deadline_seconds: NonNegativeFloat = 3_600
+    max_excluded_nodes: NonNegativeInt | None = None  # The larger of 2 and 5% of the fleet.
     spare_check_hours: NonNegativeFloat = 24
     spare_rotation_days: NonNegativeFloat = 14
 
@@ -122,6 +124,7 @@ class Config(Environment):
 
     # The file's tables. A recipe or a command is checked by the code that runs it.
     read_limits: dict[str, float] = {}
+    stores: Annotated[Stores, SECRET] = {}
     recipes: Annotated[dict[str, Any], SECRET] = {}
     node_commands: Annotated[dict[str, Any], SECRET] = {}
     game_day: Annotated[dict[str, Any], SECRET] = {}
@@ -158,6 +161,18 @@ def config_path() -> Path:
 def unknown_keys() -> list[str]:
     """Describe each key of trainkeep.toml that is not a setting."""
     return _describe_unknown(_read_file(config_path()))
+
+
+def file_problems() -> list[str]:
+    """What is wrong with trainkeep.toml as it stands, which a running service only logs."""
+    path = config_path()
+    try:
+        document = _read_file(path)
+        if document:
+            _validate(document)
+    except ConfigError as error:
+        return [f"{error} The earlier settings and recipes stay in force."]
+    return [f"In {path}, {complaint}" for complaint in _describe_unknown(document)]
 
 
 @functools.lru_cache(maxsize=1)

@@ -5,9 +5,10 @@ from pathlib import Path
 from typing import Annotated, Any
 from urllib.parse import urlsplit
 
-from pydantic import AfterValidator, BeforeValidator
+from pydantic import AfterValidator, BeforeValidator, PlainValidator
 from pydantic_settings import NoDecode
 
+from trainkeep.storage.stores import Store, parse_stores
 from trainkeep.times import parse_duration, parse_zone
 
 ANY_CASE = BeforeValidator(lambda value: str(value).strip().lower())
@@ -39,6 +40,10 @@ def _storage_root(root: str) -> str:
     return root
 
 
+def _stores(value: Any) -> dict[str, Store]:
+    return parse_stores(json.loads(value) if isinstance(value, str) else value)
+
+
 def _zone_name(name: str) -> str:
     parse_zone(name)
     return name
@@ -54,3 +59,5 @@ Names = Annotated[list[str], NoDecode, BeforeValidator(_split)]
 StorageRoots = Annotated[
     list[Annotated[str, AfterValidator(_storage_root)]], NoDecode, BeforeValidator(_split)
 ]
+# A table in the file, or JSON in the environment.
+Stores = Annotated[dict[str, Store], NoDecode, PlainValidator(_stores)]

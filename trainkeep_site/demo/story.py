@@ -9,14 +9,19 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from trainkeep.api.client import Client, route, timestamp
+import psutil
+
+from trainkeep.api.client import Client, route
 from trainkeep.errors import TrainkeepError
 from trainkeep_site.demo.records import PROGRAM, RECIPE, RUN
 from trainkeep_site.polling import poll
+from trainkeep_site.server.supervisor import TRAINKEEP
 from workers.drills.recipes import inherited_environment
 
 _PATIENCE = 300
 _KILL_AT = 65
+_NODES = ("--rehearse-on=demo-node-[1-2]", "--spares=1", "--no-selfcheck", "--hold=0")
+_DECIDES = "trainkeep supervise: "
 
 
 def say(line: str) -> None:
@@ -30,64 +35,52 @@ class Story:
         self._login = {"TRAINKEEP_URL": client.url, "TRAINKEEP_TOKEN": token, "TRAINKEEP_RUN": RUN}
 
     def tell(self) -> None:
-        say("Training a small transformer for 100 steps, with a checkpoint every 20.")
-        with tempfile.TemporaryDirectory() as aside, _trainer(Path(aside), {}) as undisturbed:
-            self._train_until_killed()
-            self._log_incident()
-            resumed = self._resume()
+        say("Training a small transformer for 100 steps under a supervisor, with one spare node.")
+        supervise = [*TRAINKEEP, "supervise", f"--checkpoint-dir={self._directory}", *_NODES, "--"]
+        flags = ("--pause=0.06", "--log-every=1")
+        with (
+            tempfile.TemporaryDirectory() as aside,
+            _trainer([], Path(aside), {}) as undisturbed,
+            _trainer(supervise, self._directory, self._login, *flags) as supervisor,
+        ):
+            self._break(supervisor)
+            decision = _read_until(supervisor, _DECIDES).removeprefix(_DECIDES)
+            say(f"With nobody's help, the supervisor decided: {decision}")
+            step = _read_until(supervisor, "starting at step ").split()[3]
+            say(f"The job passed over the damaged checkpoint, and went on from step {step}.")
+            resumed = _final_weights(supervisor)
             if resumed != _final_weights(undisturbed):
                 raise TrainkeepError("the resumed run ended with other weights")
         say(f"It ends bit for bit equal to a run that was never interrupted: {resumed[:23]}")
         self._drill()
 
-    def _train_until_killed(self) -> None:
-        env = {**self._login, "TRAINKEEP_NODE": "demo-node-1"}
-        with _trainer(self._directory, env, "--pause=0.06", "--log-every=1") as trainer:
-            _read_until(trainer, f"step {_KILL_AT} ")
-            _wait_for("three checkpoints", lambda: len(self._checkpoints()) >= 3)
-            trainer.kill()
-        self._killed_at = timestamp()
+    def _break(self, supervisor: subprocess.Popen[str]) -> None:
+        _read_until(supervisor, f"step {_KILL_AT} ")
+        _wait_for("three checkpoints", lambda: len(self._checkpoints()) >= 3)
+        node = psutil.Process(supervisor.pid).children(recursive=True)
+        try:
+            # So that it saves nothing newer while its last checkpoint is being damaged.
+            for process in node:
+                process.suspend()
+            self._damage_the_newest()
+        finally:
+            for process in node:
+                process.kill()
+        say("Killed every process of demo-node-1, to stand for a failing host.")
+
+    def _damage_the_newest(self) -> None:
         _wait_for(
             "verification", lambda: {c["status"] for c in self._checkpoints()} == {"verified"}
         )
         newest, *older = self._checkpoints()
         steps = ", ".join(str(each["step"]) for each in [*older[::-1], newest])
-        say(f"Killed the trainer with SIGKILL. Steps {steps} are registered and verified.")
+        say(f"Steps {steps} are registered and verified.")
 
         _flip_one_bit(Path(newest["uri"], "model.pt"))
         address = route("checkpoints", newest["id"])
         self._client.post(route("checkpoints", newest["id"], "verify"), {})
         _wait_for("the damage to show", lambda: self._client.get(address)["status"] == "corrupt")
         say(f"Flipped one bit on disk in model.pt of step {newest['step']}. A worker found it.")
-
-    def _log_incident(self) -> None:
-        incident = {
-            "title": "Demo: the trainer died on demo-node-1",
-            "cause": "host",
-            "run": RUN,
-            "nodes": ["demo-node-1"],
-            "occurred_at": self._killed_at,
-            "detected_at": timestamp(),
-            "localized_at": timestamp(),
-            "root_cause": "The demo sent the trainer SIGKILL, to stand for a failing host.",
-            "recovery_action": "Resumed on demo-node-2 from the newest safe checkpoint.",
-        }
-        self._client.post("incidents/", incident)
-        answer = self._client.get(route("runs", RUN, "resume"))
-        skipped = ", ".join(
-            f"step {each['step']} is {each['reason']}" for each in answer["skipped"]
-        )
-        say(
-            f"Logged the incident. Resume from step {answer['checkpoint']['step']} ({skipped}), "
-            f"and keep off {', '.join(answer['exclude_nodes'])}."
-        )
-
-    def _resume(self) -> str:
-        env = {**self._login, "TRAINKEEP_NODE": "demo-node-2"}
-        with _trainer(self._directory, env) as trainer:
-            step = _read_until(trainer, "starting at step ").split()[3]
-            say(f"Started the same command again. It asked the registry and went on from {step}.")
-            return _final_weights(trainer)
 
     def _drill(self) -> None:
         oldest = self._checkpoints()[-1]
@@ -110,9 +103,11 @@ class Story:
 
 
 @contextlib.contextmanager
-def _trainer(directory: Path, env: dict[str, str], *flags: str) -> Iterator[subprocess.Popen[str]]:
+def _trainer(
+    launcher: list[str], directory: Path, env: dict[str, str], *flags: str
+) -> Iterator[subprocess.Popen[str]]:
     with subprocess.Popen(
-        [sys.executable, "-P", *PROGRAM, f"--output-dir={directory}", *flags],
+        [*launcher, sys.executable, "-P", *PROGRAM, f"--output-dir={directory}", *flags],
         env={**inherited_environment(), **env},
         stdin=subprocess.DEVNULL,
         stdout=subprocess.PIPE,

@@ -14,6 +14,7 @@ from django.views import defaults
 from rest_framework import exceptions
 from rest_framework.response import Response
 
+from trainkeep_site.core.commits import has_stored
 from trainkeep_site.core.errors import Conflict
 
 logger = logging.getLogger(__name__)
@@ -32,6 +33,12 @@ CODES = {
     500: "server_error",
     503: "unavailable",
 }
+_STORED_UNANSWERED = (
+    "The database went away after some or all of this request was stored. "
+    "Sending it again with the same id stores nothing twice."
+)
+# PostgreSQL's class of error codes.
+_PROGRAM_LIMIT_EXCEEDED = "54"
 _MOST_MESSAGES = 50
 _LONGEST_MESSAGE = 500
 _WHOLE_BODY = ("non_field_errors", django_errors.NON_FIELD_ERRORS)
@@ -66,10 +73,22 @@ def handle(error: Exception, context: dict[str, Any]) -> Response | None:
             return _from_api_exception(error)
         case DataError() | UnicodeEncodeError():
             return _answer(400, "The request holds a value that cannot be stored, such as a NUL.")
-        case OperationalError() | InterfaceError():
+        case _ if _is_outage(error):
             logger.error("the database is unavailable: %s", error)
+            if has_stored(context["request"]):
+                return _answer(500, _STORED_UNANSWERED)
             return _answer(503, "The database is unavailable. Try again.", {"Retry-After": "2"})
     return None
+
+
+def _is_outage(error: BaseException | None) -> bool:
+    """A statement that the database refuses as too large will fail again, so it is no outage."""
+    if not isinstance(error, OperationalError | InterfaceError):
+        return False
+    cause = error.__cause__
+    if getattr(cause, "sqlite_errorname", "") in ("SQLITE_ERROR", "SQLITE_TOOBIG"):
+        return False
+    return not (getattr(cause, "sqlstate", None) or "").startswith(_PROGRAM_LIMIT_EXCEEDED)
 
 
 def _from_api_exception(error: exceptions.APIException) -> Response:
@@ -133,7 +152,7 @@ def not_found(request: HttpRequest, exception: Exception) -> HttpResponse:
 def server_error(request: HttpRequest) -> HttpResponse:
     if _is_api(request):
         return JsonResponse(error_body(500, "The server failed; its log says why."), status=500)
-    if isinstance(sys.exception(), OperationalError | InterfaceError):
+    if _is_outage(sys.exception()) and not has_stored(request):
         return HttpResponse(render_to_string("503.html"), status=503)
     return defaults.server_error(request)
 

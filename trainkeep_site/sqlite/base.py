@@ -13,7 +13,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from django.db import OperationalError
-from django.db.backends.sqlite3 import base
+from django.db.backends.sqlite3 import base, features
 
 _lines: dict[str, threading.Lock] = {}
 
@@ -29,7 +29,14 @@ def _as_next_writer(database: str) -> Iterator[None]:
         os.close(descriptor)
 
 
+class _Features(features.DatabaseFeatures):
+    # Without this Django writes `prefetch_related` as one OR for each row, and SQLite refuses an
+    # expression 1,000 deep. No key here has several columns, which is what SQLite could not index.
+    supports_tuple_lookups = True
+
+
 class DatabaseWrapper(base.DatabaseWrapper):
+    features_class = _Features
     _line: "threading.Lock | None" = None
 
     def _start_transaction_under_autocommit(self) -> None:

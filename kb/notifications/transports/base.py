@@ -26,10 +26,17 @@ class NotSent(Exception):
 class Transport(ABC):
     # As the pages show it.
     label: str
+    # Whether the receiver keeps an alert open until `update` resolves it.
+    keeps_alerts = False
+    default_severity = "info"
 
     @abstractmethod
     def send(self, notification: "Notification", channel: "Channel", link: str) -> None:
         """Try once. `link` is the page that the notification is about. Raises NotSent."""
+
+    def update(self, action: str, notification: "Notification", channel: "Channel") -> None:
+        """Acknowledge or resolve the alert that `send` made. Raises NotSent."""
+        raise NotImplementedError
 
     @abstractmethod
     def clean_target(self, text: str) -> str:
@@ -73,6 +80,10 @@ class HttpTransport(Transport):
             )
         except NoAnswer as error:
             raise NotSent(f"No answer: {error}") from error
-        if not 200 <= answer.status < 300:
-            final = answer.status < 500 and answer.status not in _TRY_AGAIN
-            raise NotSent(f"The receiver answered {answer.status}.", final=final)
+        require_success(answer.status)
+
+
+def require_success(status: int) -> None:
+    if not 200 <= status < 300:
+        final = status < 500 and status not in _TRY_AGAIN
+        raise NotSent(f"The receiver answered {status}.", final=final)

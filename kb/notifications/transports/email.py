@@ -29,14 +29,16 @@ class Email(Transport):
         return ", ".join(addresses)
 
     def send(self, notification: "Notification", channel: "Channel", link: str) -> None:
+        headers = {"Message-ID": f"<{notification.sending_id}@trainkeep>"}
+        if notification.data.get("revision"):
+            headers["In-Reply-To"] = headers["References"] = f"<{notification.id}@trainkeep>"
         try:
             EmailMessage(
                 subject=f"[trainkeep] {' '.join(notification.title.split())[:200]}",
                 body=f"{notification.text}\n\n{link}".strip(),
                 from_email=config().smtp_from,
                 to=channel.target.split(", "),
-                # The same on every try, so that mail clients show a repeat once.
-                headers={"Message-ID": f"<{notification.id}@trainkeep>"},
+                headers=headers,
                 connection=_mail_server(),
             ).send()
         except smtplib.SMTPResponseException as error:

@@ -23,11 +23,12 @@ class Webhook(HttpTransport):
         return "whsec_" + base64.b64encode(secrets.token_bytes(32)).decode()
 
     def send(self, notification: "Notification", channel: "Channel", link: str) -> None:
-        key, now = str(notification.id), timezone.now()
+        key, now = notification.sending_id, timezone.now()
         payload = {
             "version": PAYLOAD_VERSION,
-            "id": key,
+            "id": str(notification.id),
             "event": notification.event,
+            "severity": notification.severity,
             "at": notification.created_at.isoformat(),
             "title": notification.title,
             "text": notification.text,

@@ -38,3 +38,26 @@ tests:
       - expr: ALERTS{alertname="GpuXid"}
         eval_time: 26m
         exp_samples: []
+
+  # New pods come at 20m. GPU a has had its Xid all along, b gets one at 19m, and c with its new pod.
+  - interval: 15s
+    input_series:
+      - {series: 'DCGM_FI_DEV_XID_ERRORS{UUID="a",pod="old",namespace="x"}', values: "79x79 stale"}
+      - {series: 'DCGM_FI_DEV_XID_ERRORS{UUID="a",pod="new",team="y"}', values: "_x80 79x80"}
+      - {series: 'DCGM_FI_DEV_XID_ERRORS{UUID="b",hpc_job="7"}', values: "0x75 48x3 stale"}
+      - {series: 'DCGM_FI_DEV_XID_ERRORS{UUID="b",hpc_job="8"}', values: "_x80 48x80"}
+      - {series: 'DCGM_FI_DEV_XID_ERRORS{UUID="c",pod="old"}', values: "31x79 stale"}
+      - {series: 'DCGM_FI_DEV_XID_ERRORS{UUID="c",pod="new"}', values: "_x80 79x80"}
+      - {series: 'DCGM_FI_DEV_ROW_REMAP_FAILURE{UUID="d",pod="old"}', values: "1x79 stale"}
+      - {series: 'DCGM_FI_DEV_ROW_REMAP_FAILURE{UUID="d",pod="new"}', values: "_x80 1x80"}
+      - {series: 'DCGM_FI_DEV_GPU_UTIL{UUID="a"}', values: "99x160"}
+      - {series: 'DCGM_FI_DEV_GPU_UTIL{UUID="b"}', values: "99x160"}
+      - {series: 'DCGM_FI_DEV_GPU_UTIL{UUID="c"}', values: "99x160"}
+    promql_expr_test:
+      # The value is when each alert began: none began again with a new pod.
+      - expr: sum by (alertname, UUID, xid) (ALERTS_FOR_STATE)
+        eval_time: 21m
+        exp_samples:
+          - {labels: '{alertname="GpuXid", UUID="b", xid="48"}', value: 1140}
+          - {labels: '{alertname="GpuXid", UUID="c", xid="79"}', value: 1200}
+          - {labels: '{alertname="GpuRowRemapFailed", UUID="d"}', value: 0}

@@ -4,6 +4,7 @@ import csv
 import gzip
 import io
 import json
+import re
 from datetime import UTC, datetime
 
 import pytest
@@ -144,7 +145,7 @@ def test_every_bad_row_is_named_and_nothing_is_stored(load):
         ("csv", 'date,title\n2025-01-01,"a\n2025-01-02,b\n', "Line 2: a quotation mark"),
         ("csv", "date\n13/01/2025\n01/13/2025\n", "two orders"),
         ("csv", "id,date\n7,2025-01-01\n7,2025-01-02\n", "Line 2 has the same id"),
-        ("csv", b"PK\x03\x04", "Save the sheet as CSV"),
+        ("csv", b"PK\x03\x04", "no workbook that can be read"),
         ("csv", gzip.compress(table().encode() * 99)[:-20], "cut short"),
         ("json", '[{"date": "2025-01-01"},\n{"date": }]', "Line 2: not valid JSON"),
         ("json", '[{"date": "2025-01-01"},\n3]', "Line 2: expected an incident"),
@@ -207,8 +208,18 @@ def test_an_export_imports_again(load, varied, format):
     assert vars(load(format, exported).incidents) == {"created": 0, "updated": 0, "unchanged": 4}
     Fleet.objects.all().delete()
     assert load(format, exported).incidents.created == 4
-    assert export(format) == exported
+    # The import gives each fleet a span, which live records had no need of.
+    assert re.sub(rb'"spans": \[.*?\]', b'"spans": []', export(format)) == exported
     assert FleetSize.objects.count() == (format == "json")
+
+
+def test_an_export_carries_the_time_that_its_fleet_was_observed(load):
+    load("csv", table(), start="2025-03-01", end="2025-04-30")
+    exported = export("json")
+    Fleet.objects.all().delete()
+    load("json", exported)
+    span = Fleet.objects.get().spans.get()
+    assert (f"{span.since:%F}", f"{span.until:%F}") == ("2025-03-01", "2025-05-01")
 
 
 def test_no_exported_cell_is_a_formula(varied):

@@ -55,7 +55,9 @@ def test_a_trace_that_has_grown_ends_its_open_faults(load):
     load("infinitehbd", trace(*events), **FLEET)
     outcome = load("infinitehbd", trace(*events, ("a", 3.5, "fault_end")), **FLEET)
     assert vars(outcome.incidents) == {"created": 0, "updated": 1, "unchanged": 1}
-    assert Fleet.objects.get().history_ends_at.isoformat() == "2024-04-02T12:00:00+00:00"
+    assert (
+        Fleet.objects.get().spans.latest("until").until.isoformat() == "2024-04-02T12:00:00+00:00"
+    )
     with pytest.raises(ValidationError, match="already has the trace, starting at 2024-03-30"):
         load("infinitehbd", trace(*events), **FLEET | {"start": "2024-01-01"})
 

@@ -34,6 +34,7 @@ def test_the_demo_recovers_bit_for_bit_and_can_be_removed(tmp_path):
         assert len(server.get(f"checkpoints/?run={RUN}&status=corrupt").json()["results"]) == 1
         [incident] = server.get(f"incidents/?run={RUN}").json()["results"]
         assert (incident["demo"], incident["status"]) == (True, "resolved")
+        assert (incident["nodes"], incident["remedy"]) == (["demo-node-1"], "swap")
         assert 0 < server.get(f"runs/{RUN}/ettr/").json()["ettr"] < 1
 
         server.post("incidents/", {"title": "A real one", "run": "real", "nodes": ["gpu1"]})

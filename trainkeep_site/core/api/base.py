@@ -3,6 +3,7 @@
 import functools
 from contextlib import ExitStack
 from typing import Any, TypeVar
+from urllib.parse import urlsplit
 
 from django.core.exceptions import ValidationError
 from django.db.models import Model, QuerySet
@@ -13,6 +14,8 @@ from rest_framework.pagination import CursorPagination
 from rest_framework.response import Response
 
 from trainkeep_site.core import authority
+from trainkeep_site.core.address import public_link
+from trainkeep_site.core.commits import noting_commits
 from trainkeep_site.core.masking.notice import collect_masked
 
 Row = TypeVar("Row", bound=Model)
@@ -32,6 +35,10 @@ class CursorPages(CursorPagination):
             if self.cursor_query_param not in request.query_params:
                 raise
             raise ValidationError({"cursor": "This cursor did not come from this list."}) from error
+
+    def get_next_link(self) -> str | None:
+        link = super().get_next_link()
+        return link and public_link(urlsplit(link)._replace(scheme="", netloc="").geturl())
 
     def get_ordering(self, request: Any, queryset: Any, view: Any) -> tuple[str, ...]:
         return tuple(view.ordering)
@@ -70,6 +77,7 @@ class ApiView(GenericAPIView):
         super().initial(request, *args, **kwargs)
         if request.user.is_authenticated:
             self._until_answered.enter_context(authority.acting_as(request.user.authority))
+            self._until_answered.enter_context(noting_commits(request))
 
     @property
     def actor(self) -> str:

@@ -4,7 +4,7 @@ import json
 import math
 import re
 from collections.abc import Mapping
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta
 from typing import Any
 
 from drf_spectacular.utils import extend_schema_field
@@ -45,6 +45,14 @@ class Time(serializers.DateTimeField):
         if not 1971 <= value.year <= 2200:
             raise serializers.ValidationError("The year must lie between 1971 and 2200.")
         return value.astimezone(UTC) if value.tzinfo else value.replace(tzinfo=UTC)
+
+
+class Until(Time):
+    """The end of a span. A date alone includes its day."""
+
+    def to_internal_value(self, value: Any) -> Any:
+        is_day = isinstance(value, str) and re.fullmatch(r"\d{4}-?\d\d?-?\d\d?", value)
+        return super().to_internal_value(value) + timedelta(days=1 if is_day else 0)
 
 
 class Number(serializers.FloatField):

@@ -1,6 +1,7 @@
 """Masking a text or a JSON value."""
 
 import json
+from functools import lru_cache
 from typing import Any, TypeVar
 
 from django.core.exceptions import ValidationError
@@ -47,8 +48,16 @@ def _masked(value: Any, name: str) -> Any:
         return items if isinstance(value, list) else tuple(items)
     if not isinstance(value, str):
         return value
+    return (_masked_word if len(value) + len(name) < 100 else _masked_text)(value, name)
+
+
+def _masked_text(value: str, name: str) -> str:
     text = mask_secrets(value)
     if not name:
         return text
     setting = f"{mask_secrets(name)}={json.dumps(text, ensure_ascii=False)}"
     return text if mask_secrets(setting) == setting else MASK
+
+
+# The records of an import repeat the same few keys and values.
+_masked_word = lru_cache(maxsize=4_096)(_masked_text)

@@ -1,7 +1,7 @@
 from django.db import models
 from django.utils import timezone
 
-from trainkeep_site.core.masking.fields import MaskedTextField
+from trainkeep_site.core.masking.fields import MaskedJSONField, MaskedTextField
 
 
 class Job(models.Model):
@@ -65,6 +65,9 @@ class Worker(models.Model):
     slots = models.JSONField(default=dict)
     devices = models.JSONField(default=list)
     recipes = models.JSONField(default=list)
+    # Where its trainkeep.toml is or would be, and what is wrong in it.
+    config_path = models.TextField(blank=True)
+    config_problems = MaskedJSONField(default=list)
     started_at = models.DateTimeField(default=timezone.now)
     last_seen_at = models.DateTimeField(default=timezone.now)
 

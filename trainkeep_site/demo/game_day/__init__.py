@@ -1,1 +1,1 @@
-"""A game day on one machine, against a training job that exists only for it."""
+"""A game day against a training job that exists only for it."""

@@ -2,39 +2,44 @@
 
 import ctypes
 import os
+import signal
 import socket
 import struct
 import sys
 import time
+from pathlib import Path
 from typing import Any
 
 import psutil
 import torch
-import torch._dynamo  # The optimizer imports it, slowly: here the fork server does so once.
 import torch.distributed as dist
 from torchdata.stateful_dataloader import StatefulDataLoader
 from torchdata.stateful_dataloader.sampler import StatefulDistributedSampler
 
 import trainkeep
+from trainkeep.distributed.launch import node_name
 from trainkeep.examples.tiny_model import Progressions, TinyTransformer, weights_digest
-from trainkeep_site.demo.game_day.job import Controls
+from trainkeep_site.demo.game_day.controls import Controls
 
+# Stands in for a real model's step, so that the ranks' times are not all noise.
+_STEP_SECONDS = 0.05
 _SLOWDOWN = 4
 _SO_ATTACH_FILTER = 26
 _BPF_RETURN = 0x06
 
 
-def train(rank: int, size: int, controls: Controls, environment: dict[str, str]) -> None:
-    log = os.open(controls.directory / f"rank-{rank}.log", os.O_WRONLY | os.O_CREAT | os.O_APPEND)
-    os.dup2(log, sys.stdout.fileno())
-    os.dup2(log, sys.stderr.fileno())
-    os.environ.clear()
-    os.environ.update(environment)
+def train(controls: Controls, checkpoints: str) -> None:
+    rank, size = int(os.environ["NODE_RANK"]), int(os.environ["NNODES"])
+    is_supervised = "TRAINKEEP_ATTEMPT" in os.environ
     torch.set_num_threads(1)
-    torch.use_deterministic_algorithms(True)
-    store = dist.FileStore(str(controls.rendezvous), size)
+    # The same as use_deterministic_algorithms(True), without its import of the compiler.
+    torch.set_deterministic_debug_mode("error")
+    meeting_place = controls.directory / f"rendezvous-{os.environ.get('TRAINKEEP_ATTEMPT')}"
+    store = dist.FileStore(str(meeting_place), size)
     dist.init_process_group("gloo", store=store, rank=rank, world_size=size)
 
+    if rank == size - 1:
+        controls.write("last-node", node_name())
     torch.manual_seed(0)
     # Looking for unused parameters stops DDP from regrouping its sums after a start's first step,
     # which would change their last bits.
@@ -46,7 +51,7 @@ def train(rank: int, size: int, controls: Controls, environment: dict[str, str])
     corpus = Progressions()
     sampler = StatefulDistributedSampler(corpus, size, rank, shuffle=True)
     with trainkeep.start(
-        controls.checkpoints,
+        checkpoints,
         model,
         optimizer,
         loader=StatefulDataLoader(corpus, 8, sampler=sampler),
@@ -56,24 +61,29 @@ def train(rank: int, size: int, controls: Controls, environment: dict[str, str])
         heartbeat_seconds=1,
     ) as session:
         for batch in session.batches():
-            fault = controls.fault_of(rank)
-            time.sleep(controls.pause * (_SLOWDOWN if fault == "slow_node" else 1))
+            fault = controls.fault_on(node_name())
+            if fault not in ("", "slow_node"):
+                controls.write("fault", "")
+            if is_supervised:
+                time.sleep(_STEP_SECONDS * (_SLOWDOWN if fault == "slow_node" else 1))
+            if fault == "kill_node":
+                for process in (os.getppid(), os.getpid()):  # Its wrapper, and itself.
+                    os.kill(process, signal.SIGKILL)
             if fault == "cut_link":
-                _cut_links(controls.ranks())
+                _cut_links()
             loss = model(batch)
             loss.backward()
             optimizer.step()
             optimizer.zero_grad()
             if fault == "inject_sdc":
                 _flip_a_bit(model)
-                controls.clear_fault()
             session.end_step(loss)
             if rank == 0:
-                controls.step.value = session.step
-            if session.step >= controls.last_step.value:
+                controls.write("step", session.step)
+            if session.step >= controls.last_step:
                 break
     if rank == 0:
-        controls.digest_file.write_text(weights_digest(model))
+        controls.write("digest", weights_digest(model))
     dist.destroy_process_group()
 
 
@@ -82,16 +92,10 @@ def _flip_a_bit(model: Any) -> None:
     next(model.parameters()).data.view(torch.int32).view(-1)[0] ^= 1
 
 
-def _cut_links(siblings: list[int]) -> None:
-    """Silence this process's own connections to the other ranks. Nothing else is touched."""
-    theirs = {
-        (link.laddr, link.raddr)
-        for pid in siblings
-        if pid != os.getpid()
-        for link in psutil.Process(pid).net_connections("tcp")
-    }
+def _cut_links() -> None:
+    """Silence this process's own connections, which are to the other ranks."""
     for link in psutil.Process().net_connections("tcp"):
-        if link.raddr and (link.raddr, link.laddr) in theirs:
+        if link.raddr:
             with socket.socket(fileno=os.dup(link.fd)) as connection:
                 _drop_all(connection)
 
@@ -104,3 +108,7 @@ def _drop_all(connection: socket.socket) -> None:
     keep_nothing = ctypes.create_string_buffer(struct.pack("HBBI", _BPF_RETURN, 0, 0, 0))
     program = struct.pack("HP", 1, ctypes.addressof(keep_nothing))
     connection.setsockopt(socket.SOL_SOCKET, _SO_ATTACH_FILTER, program)
+
+
+if __name__ == "__main__":
+    train(Controls(Path(sys.argv[1])), sys.argv[2])

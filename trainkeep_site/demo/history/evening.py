@@ -1,7 +1,10 @@
 """The scripted part: what an engineer who opens the pages now finds, and the drills behind it."""
 
+import random
 from datetime import timedelta
 from typing import Any
+
+from django.db import transaction
 
 from kb import incidents
 from kb.fleet import nodes
@@ -13,6 +16,7 @@ from registry.models.checkpoint import Checkpoint, DrillState, Status
 from registry.models.drill import Drill, DrillStatus
 from registry.models.game_day import GameDay, Scenario
 from registry.models.telemetry import StepTimes
+from registry.telemetry.loss_curves import add_losses
 from trainkeep.verify import Finding
 from trainkeep_site.demo.history import definitions
 from trainkeep_site.demo.history.quarter import Quarter
@@ -25,12 +29,14 @@ def store(past: Quarter) -> None:
     _damage_a_checkpoint(past)
     _time_steps(past, definitions.LARGE)
     _time_steps(past, definitions.SMALL)
+    _draw_losses(past, definitions.LARGE)
+    _draw_losses(past, definitions.SMALL)
     _lose_a_gpu(past)
     _find_corruption(past)
 
 
 def _reserve_spares(past: Quarter) -> None:
-    for index, node in enumerate(past.fleet.nodes.order_by("-name")[:5]):
+    for index, node in enumerate(past.fleet.nodes.order_by("-name")[:3]):
         nodes.set_state(node, Node.State.SPARE, actor=definitions.ACTOR, reason="Reserved.")
         Node.objects.filter(pk=node.pk).update(state_since=past.ago(days=2 + 4 * index))
         checked_at = past.ago(hours=2 + 7 * index)
@@ -163,6 +169,14 @@ def _time_steps(past: Quarter, job: definitions.Job) -> None:
             for step in range(last - 2360, last + 40, 40)
         ],
     )
+
+
+def _draw_losses(past: Quarter, job: definitions.Job) -> None:
+    last, jitter = past.checkpoints[job.name][-1].step, random.Random(job.name).gauss
+    steps = range(last, 0, -max(1, last // 300))
+    rows = [[step, 1.7 + 9 / step**0.3 + jitter(0, 0.01), jitter(0.4, 0.03)] for step in steps]
+    with transaction.atomic():
+        add_losses(past.attempts[job.name][-1], rows)
 
 
 def _lose_a_gpu(past: Quarter) -> None:
