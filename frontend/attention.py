@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from datetime import datetime, timedelta
 from typing import Any
 
-from django.db.models import OuterRef, Q, QuerySet, Subquery, Value
+from django.db.models import Exists, OuterRef, Q, QuerySet, Subquery, Value
 from django.db.models.functions import Coalesce
 from django.urls import reverse
 from django.utils import timezone
@@ -14,8 +14,11 @@ from frontend import formats
 from kb import incidents
 from kb.fleet.budgets import running_phase
 from kb.models.incident import Incident
-from registry.drills.schedules import overdue_schedules
+from kb.notifications.failures import with_last_try
+from registry.drills.schedules import lacking_their_recipe, overdue_schedules
+from registry.models.alias import Alias
 from registry.models.attempt import Attempt
+from registry.models.checkpoint import UNDECIDED, Checkpoint, Status
 from registry.models.drill import Drill
 from registry.models.resume import ResumeState
 from registry.models.taint import TaintScope
@@ -41,12 +44,26 @@ class Item:
 
 
 def needs_attention() -> list[Item]:
-    return [*_workers(), *_unsafe_runs(), *_waiting_taint(), *_incidents(), *_drills(), *_pools()]
+    return [
+        *_workers(),
+        *_channels(),
+        *_unsafe_runs(),
+        *_damaged(),
+        *_aliases(),
+        *_waiting_taint(),
+        *_incidents(),
+        *_drills(),
+        *_pools(),
+    ]
 
 
 def _workers() -> Iterator[Item]:
     url = reverse("workers")
-    if not jobs.live_workers().exists():
+    workers = list(jobs.live_workers().order_by("name"))
+    for worker in [each for each in workers if each.config_problems][:_EACH_KIND]:
+        text, detail = f"trainkeep.toml on {worker.name}", worker.config_problems[0]
+        yield Item("warn", "Wrong setting", text, url, detail)
+    if not workers:
         detail = "Nothing is verified, drilled or notified until one starts."
         yield Item("bad", "No worker", "No worker is running", url, detail)
     if (lag := verification_lag()).seconds > _WORRYING_WAIT.total_seconds():
@@ -54,11 +71,19 @@ def _workers() -> Iterator[Item]:
         yield Item("warn", "Backlog", text, url, f"Checkpoints waiting: {lag.pending:,}.")
 
 
+def _channels() -> Iterator[Item]:
+    """Without the receiver's answer, which only admins may read."""
+    for channel in [one for one in with_last_try() if one.error][:_EACH_KIND]:
+        text = f"The last message to {channel.name} did not arrive"
+        detail = "An admin can see why, and send a test."
+        yield Item("bad", "Not notified", text, reverse("channels"), detail, channel.at)
+
+
 def _unsafe_runs() -> Iterator[Item]:
     stuck = Q(outcome=Outcome.UNDECIDED, changed_at__lt=timezone.now() - _WORRYING_WAIT)
     latest = Attempt.objects.filter(run=OuterRef("run")).order_by("-started_at")
     states = (
-        ResumeState.objects.filter(Q(outcome=Outcome.UNSAFE) | stuck)
+        ResumeState.objects.filter(Q(outcome=Outcome.UNSAFE) | stuck, run__archived_at=None)
         .alias(reason=Coalesce(Subquery(latest.values("reason")[:1]), Value("")))
         .exclude(reason=Attempt.Reason.COMPLETED)
     )
@@ -69,6 +94,33 @@ def _unsafe_runs() -> Iterator[Item]:
         yield Item("bad", "No safe checkpoint", run.name, url, detail, state.changed_at, run.demo)
     if more:
         yield Item("quiet", "More", "Other such runs", f"{reverse('runs')}?outcome=unsafe")
+
+
+def _damaged() -> Iterator[Item]:
+    """Until a later save is verified, a restart loses the training that the damaged one held."""
+    bad = (Status.CORRUPT, Status.MISSING)
+    later = Checkpoint.objects.filter(run=OuterRef("run"), saved_at__gt=OuterRef("saved_at"))
+    # The status is tested by exclusion because SQLite would otherwise search all runs by it.
+    decided = later.exclude(status__in=(*UNDECIDED, Status.DELETED))
+    newest = Checkpoint.objects.filter(~Exists(decided), status__in=bad, released=False)
+    rows = newest.filter(run__archived_at=None).select_related("run").order_by("-saved_at")
+    shown, more = _first(rows.defer("findings", "metadata"))
+    for each in shown:
+        text, url = f"{each.run}, {each}", reverse("checkpoint", args=[each.pk])
+        detail = "It is the run's newest checkpoint, so a restart would go back further."
+        yield Item("bad", each.status.title(), text, url, detail, each.checked_at, each.run.demo)
+    if more:
+        yield Item("quiet", "More", "Other damage", f"{reverse('checkpoints')}?status=corrupt")
+
+
+def _aliases() -> Iterator[Item]:
+    # `final` fails for every finished run whose files were cleared away, which needs nobody.
+    failing = Alias.objects.filter(kind=Alias.Kind.MANUAL, run__archived_at=None).exclude(
+        problem=""
+    )
+    for alias in failing.select_related("run").order_by("-id")[:50]:
+        url = reverse("run-aliases", args=[alias.run.name])
+        yield Item("bad", "Unsafe alias", str(alias), url, alias.problem, demo=alias.run.demo)
 
 
 def _waiting_taint() -> Iterator[Item]:
@@ -92,9 +144,9 @@ def _incidents() -> Iterator[Item]:
 
 
 def _drills() -> Iterator[Item]:
-    failed = Drill.objects.filter(status="failed", standing=True).select_related(
-        "run", "checkpoint"
-    )
+    failed = Drill.objects.filter(
+        status="failed", standing=True, run__archived_at=None
+    ).select_related("run", "checkpoint")
     shown, more = _first(failed.exclude(checkpoint__status="deleted").order_by("-created_at"))
     for drill in shown:
         text, url = f"{drill.run}, {drill.checkpoint}", reverse("drill", args=[drill.pk])
@@ -109,6 +161,9 @@ def _drills() -> Iterator[Item]:
         yield Item("warn", "Drill overdue", late.run.name, url, "", late.overdue_at, late.run.demo)
     if more:
         yield Item("quiet", "More", "Other overdue drills", reverse("drill-schedules"))
+    for each in lacking_their_recipe()[:_EACH_KIND]:
+        detail = f"No worker had its recipe, {each.recipe}."
+        yield Item("warn", "Drill skipped", each.run.name, reverse("drill-schedules"), detail)
 
 
 def _pools() -> Iterator[Item]:

@@ -11,6 +11,7 @@ from frontend import formats
 
 _FORMATS: dict[str, Callable[[Any], str]] = {
     "number": formats.number,
+    "metric": formats.metric,
     "percent": formats.percent,
     "seconds": formats.duration,
     "day": lambda moment: formats.local_time(moment)[:10],

@@ -23,6 +23,11 @@ def number(value: Any) -> str:
     return f"{value:.1f}" if abs(value) >= 10 else f"{value:.3g}"
 
 
+def metric(value: Any) -> str:
+    """Losses differ in their fourth digit, so a metric keeps six."""
+    return f"{value:.6g}" if _is_number(value) else NOTHING
+
+
 def percent(value: Any, decimals: int = 1) -> str:
     return f"{value:.{decimals}%}" if _is_number(value) else NOTHING
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from frontend.tones import tone_of
 from registry.models.checkpoint import Checkpoint, Status
 from registry.models.drill import Drill, DrillStatus
+from trainkeep.verify.basis import is_only_likely
 
 
 @dataclass(frozen=True)
@@ -21,11 +22,14 @@ class Rung:
 
 def ladder(checkpoint: Checkpoint) -> list[Rung]:
     verified = checkpoint.status == Status.VERIFIED
-    written_wrong = checkpoint.status == Status.CORRUPT and checkpoint.bad_contents
+    is_corrupt = checkpoint.status == Status.CORRUPT
+    # Such findings are about values, and leave the bytes in no doubt, with or without digests.
+    only_likely = is_corrupt and is_only_likely(checkpoint.findings)
+    written_wrong = only_likely or (is_corrupt and checkpoint.bad_contents)
     only_bytes = checkpoint.format == "bytes"
-    contents = (
-        "failed" if written_wrong else "passed" if verified and not only_bytes else "unproven"
-    )
+    contents = "passed" if verified and not only_bytes else "unproven"
+    if written_wrong:
+        contents = "suspect" if only_likely else "failed"
     return [
         Rung(
             "Bytes",
@@ -47,4 +51,4 @@ def _drilled(checkpoint: Checkpoint, kind: Drill.Kind, shows: str) -> Rung:
         kind=kind, status__in=[DrillStatus.PASSED, DrillStatus.FAILED]
     )
     latest = decided.defer("result").order_by("-finished_at").first()
-    return Rung(kind.value.title(), latest.status if latest else "unproven", shows, latest)
+    return Rung(kind.value.title(), latest.outcome if latest else "unproven", shows, latest)

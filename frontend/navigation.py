@@ -1,12 +1,13 @@
 """The sections of the site, and which of them a user may open."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from urllib.parse import unquote
 
 from django.http import HttpRequest
 from django.urls import resolve, reverse
 
 from frontend.pages import has_role
+from frontend.periods import choose_period
 
 _SECTIONS = [
     {
@@ -26,12 +27,18 @@ _SECTIONS = [
     {"imports": "Import", "settings": "Settings", "api-docs": "API"},
 ]
 _TABS = {
-    "drills": {"drills": "Results", "drill-schedules": "Schedule"},
+    "drills": {
+        "drills": "Results",
+        "drill-schedules": "Schedule",
+        "drill-nodes": "Nodes",
+        "drill-recipes": "Recipes",
+    },
     "fleet": {
         "fleet": "Failures",
         "fleet-losses": "Time lost",
         "fleet-spares": "Spares",
         "fleet-audit": "Audit",
+        "fleet-report": "Report",
     },
     "settings": {
         "settings": "Account",
@@ -65,7 +72,9 @@ def sections(request: HttpRequest) -> list[list[Link]]:
 
 
 def tabs(request: HttpRequest, section: str, *args: str) -> list[Link]:
-    return _links(request, _TABS[section], *args)
+    links = _links(request, _TABS[section], *args)
+    query = choose_period(request).query if section == "fleet" else ""
+    return [replace(link, url=link.url + query) for link in links]
 
 
 def _links(request: HttpRequest, labels: dict[str, str], *args: str) -> list[Link]:

@@ -8,18 +8,19 @@ from urllib.parse import unquote
 
 from django import forms
 from django.contrib import messages
-from django.contrib.auth.views import redirect_to_login
 from django.core.exceptions import PermissionDenied, ValidationError
-from django.http import Http404, HttpRequest, HttpResponse, HttpResponseBase
+from django.http import Http404, HttpRequest, HttpResponseBase
 from django.shortcuts import redirect, render
 from django.utils import timezone
 from django.utils.cache import add_never_cache_headers
-from django.utils.http import content_disposition_header, url_has_allowed_host_and_scheme
+from django.utils.http import content_disposition_header
 from django.views.decorators.http import require_http_methods
 
+from frontend import sending, unsent
 from trainkeep.errors import TrainkeepError
 from trainkeep.times import TimeError, parse_zone
 from trainkeep_site.core import authority
+from trainkeep_site.core.commits import noting_commits
 from trainkeep_site.core.masking.notice import collect_masked
 
 View = Callable[..., HttpResponseBase]
@@ -34,10 +35,14 @@ def page(
     def decorate(view: View) -> View:
         checked = require_http_methods(list(methods))(view)
 
+        def answer(request: HttpRequest, kwargs: dict[str, Any]) -> HttpResponseBase:
+            with noting_commits(request):
+                return checked(request, **kwargs)
+
         @functools.wraps(view)
         def guarded(request: HttpRequest, **kwargs: Any) -> HttpResponseBase:
             if not request.user.is_authenticated:
-                return _to_sign_in(request)
+                return unsent.to_sign_in(request, methods)
             if not has_role(request, role):
                 raise PermissionDenied(f"This needs the {role} role.")
             if "\0" in unquote(request.get_full_path()):
@@ -47,7 +52,7 @@ def page(
                 authority.acting_as(request.user.authority),
                 collect_masked() as masked,
             ):
-                response = checked(request, **kwargs)
+                response = sending.once(request, lambda: answer(request, kwargs))
             if masked:
                 _tell_of_masking(request, response, masked)
             add_never_cache_headers(response)
@@ -74,14 +79,15 @@ def button(role: str = "oncall") -> Callable[[Callable[..., str]], View]:
         @page(role, ("POST",))
         @functools.wraps(view)
         def pressed(request: HttpRequest, **kwargs: Any) -> HttpResponseBase:
+            back = redirect(unsent.page_behind(request))
             try:
                 messages.success(request, view(request, **kwargs))
+                return back
             except ValidationError as error:
                 messages.error(request, " ".join(error.messages))
             except TrainkeepError as error:
                 messages.error(request, str(error))
-            back = request.POST.get("back", "")
-            return redirect(back if _is_local(back) else "home")
+            return sending.refused(back)
 
         return pressed
 
@@ -110,8 +116,10 @@ def run_form(
             show_error(form, error)
         else:
             return outcome if isinstance(outcome, HttpResponseBase) else redirect(outcome or back)
+    status = 400 if form.errors else 200
+    unsent.bring_back(request, form)
     context.update(form=form, title=title, back=back, submit=submit)
-    return render(request, template, context, status=400 if form.errors else 200)
+    return render(request, template, context, status=status)
 
 
 def posted(request: HttpRequest) -> dict[str, Any]:
@@ -155,17 +163,6 @@ def _tell_of_masking(request: HttpRequest, response: HttpResponseBase, fields: s
     if request.method == "POST" and response.status_code == 302:
         names = ", ".join(sorted(fields)).replace("_", " ")
         messages.warning(request, f"What looked like a secret was masked in: {names}.")
-
-
-def _is_local(url: str) -> bool:
-    return url.startswith("/") and url.isprintable() and url_has_allowed_host_and_scheme(url, None)
-
-
-def _to_sign_in(request: HttpRequest) -> HttpResponseBase:
-    if "HX-Request" in request.headers:
-        # A redirect would put the sign-in page inside a fragment.
-        return HttpResponse(status=401, headers={"HX-Refresh": "true"})
-    return redirect_to_login(request.get_full_path(), "sign-in")
 
 
 def _viewer_zone(request: HttpRequest) -> tzinfo:

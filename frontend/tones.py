@@ -3,12 +3,12 @@
 SHAPES = {"good": "✓", "bad": "✕", "warn": "▲", "busy": "◔", "info": "◆", "quiet": "○"}
 
 _STATES = {
-    "good": "verified passed resolved completed in_service active done ready sent live",
-    "bad": "corrupt missing failed open quarantined error over drill_failed lost unsafe",
+    "good": "verified passed resolved completed in_service active done ready sent live matched",
+    "bad": "corrupt missing failed open quarantined error over drill_failed lost unsafe mismatch",
     "warn": "tainted unreachable inconclusive suspect warning overdue "
-    "stale unchecked held undecided base_unusable",
+    "stale unchecked held undecided base_unusable partial",
     "busy": "pending queued running in_repair",
-    "info": "spare info pinned planned",
+    "info": "spare info pinned planned changed",
 }
 _TONES = {state: tone for tone, states in _STATES.items() for state in states.split()}
 

@@ -38,4 +38,5 @@ def whole_log(evidence: Evidence) -> list[Line]:
 
 
 def _numbered(evidence: Evidence) -> Iterator[tuple[int, str]]:
-    return enumerate(evidence.text.rstrip("\n").split("\n"), evidence.first_line)
+    lines = evidence.text.rstrip("\n").split("\n")
+    return ((evidence.line_number(index), text) for index, text in enumerate(lines))

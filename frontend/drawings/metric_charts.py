@@ -7,21 +7,12 @@ from django.utils import timezone
 
 from frontend.charts import Axis, Chart, Series
 from registry.reliability import schemas
+from registry.reliability.report.shapes import Report
+from registry.reliability.report.tables import BUCKET_NAMES
 from trainkeep.causes import CAUSES
 
-BUCKET_NAMES = {
-    "saving": "Blocked by saving",
-    "detection": "Detection",
-    "localization": "Localization",
-    "queue": "Queue",
-    "restart": "Restart",
-    "lost_work": "Work lost to rollback",
-    "slowdown": "Slowdown",
-    "data_stall": "Waiting for data",
-}
 
-
-def daily_ettr(ettr: schemas.Ettr) -> Chart:
+def daily_ettr(ettr: schemas.Ettr | Report) -> Chart:
     zone = timezone.get_current_timezone()  # Charts show the viewer's zone, and a date must stay.
     days = [
         (datetime.fromisoformat(day["date"]).replace(hour=12, tzinfo=zone), day["ettr"])
@@ -92,10 +83,10 @@ def mtbf_over_time(reliability: schemas.Reliability) -> Chart:
 
 
 def spare_policy(spares: schemas.Spares, policy: schemas.Backtest) -> Chart:
-    first = datetime.fromisoformat(spares["backtest_starts_at"] or spares["computed_at"])
+    days = list(map(datetime.fromisoformat, spares["backtest_days"]))
 
     def daily(counts: list[int]) -> list[tuple[datetime, int]]:
-        return [(first + timedelta(days=day), count) for day, count in enumerate(counts)][-400:]
+        return list(zip(days, counts, strict=True))[-400:]
 
     pools, peaks = daily(policy["pools"]), daily(spares["daily_peak_down"])
     short = [peak for peak, (_, pool) in zip(peaks, pools, strict=True) if peak[1] > pool]
@@ -104,8 +95,18 @@ def spare_policy(spares: schemas.Spares, policy: schemas.Backtest) -> Chart:
         Axis("Day", "day"),
         Axis("Nodes"),
         [
-            Series("The pool", pools, "steps"),
-            Series("Most nodes down", peaks, "area", "quiet"),
+            Series("The pool", _broken_at_gaps(pools), "steps"),
+            Series("Most nodes down", _broken_at_gaps(peaks), "area", "quiet"),
             Series("It fell short", short, "mark", "bad"),
         ],
     )
+
+
+def _broken_at_gaps(daily: list[tuple[datetime, int]]) -> list[tuple[datetime, int | None]]:
+    """So that no line is drawn through days that were not observed."""
+    points: list[tuple[datetime, int | None]] = []
+    for day, count in daily:
+        if points and day - points[-1][0] > timedelta(days=2):
+            points.append((points[-1][0] + timedelta(days=1), None))
+        points.append((day, count))
+    return points

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from datetime import datetime
 
+from frontend import formats
 from kb.fleet.budgets import PHASE_ENDS, Phase, phases, running_phase
 from kb.models.incident import Incident
 
@@ -20,6 +21,10 @@ class PhaseBar:
     can_stamp: bool
     width: float
     budget_at: float
+
+    @property
+    def took(self) -> str:
+        return self.phase.in_words(formats.duration)[0] or formats.NOTHING
 
     @property
     def done(self) -> str:

@@ -4,6 +4,7 @@ from django import forms
 
 from frontend.forms.fields import optional_choice
 from registry.drills import routing
+from registry.drills.training_nodes import Test
 from registry.models.drill import Drill, DrillStatus
 from trainkeep.drill.mode import INJECTION_TARGETS
 
@@ -12,6 +13,11 @@ class DrillFilters(forms.Form):
     run = forms.CharField(required=False)
     kind = optional_choice(Drill.Kind.choices)
     status = optional_choice(DrillStatus.choices)
+
+
+class TrainingNodeFilters(forms.Form):
+    never = optional_choice(Test.choices, label="Has never had")
+    fleet = forms.CharField(required=False)
 
 
 class RecipeForm(forms.Form):
@@ -23,8 +29,10 @@ class RecipeForm(forms.Form):
 
     def __init__(self, **options: Any) -> None:
         super().__init__(**options)
+        self.workers = routing.drill_workers()
+        offered = {name for worker in self.workers for name in worker.recipes}
         # The present one stays on offer while its worker is down, or saving would drop it.
-        names = sorted({*routing.available_recipes(), self.initial.get("recipe", "")} - {""})
+        names = sorted({*offered, self.initial.get("recipe", "")} - {""})
         blank = "The run's own" if names else "No live worker has a recipe"
         self.fields["recipe"].widget.choices = [("", blank), *((name, name) for name in names)]
 
@@ -42,6 +50,10 @@ class DrillForm(RecipeForm):
 
 
 class ScheduleForm(RecipeForm):
-    every_days = forms.IntegerField(label="Drill every (days)", help_text="0 turns drills off.")
-    double_run_every_days = forms.IntegerField(label="Double-run every (days)")
+    every_days = forms.IntegerField(
+        label="Drill every (days)", help_text="0 turns drills off, and double-runs with them."
+    )
+    double_run_every_days = forms.IntegerField(
+        label="Double-run every (days)", help_text="0 turns only double-runs off."
+    )
     sample = forms.IntegerField(label="Checkpoints drawn from each tier")

@@ -13,7 +13,7 @@ from django.utils import timezone
 from frontend import formats
 from kb.fleet.inventory import node_names
 from trainkeep.diagnose.reading import LogError, find_encoding
-from trainkeep.times import TimeError, parse_duration, parse_time
+from trainkeep.times import TimeError, parse_duration, parse_time, parse_until
 
 # The largest whole number that every database column used here can hold.
 MAX_INTEGER = 2**31 - 1
@@ -40,9 +40,22 @@ class TypedTime(forms.CharField):
     def clean(self, value: Any) -> Any:
         text = super().clean(value)
         try:
-            return parse_time(text, timezone.get_current_timezone()) if text else None
+            return self.parse(text) if text else None
         except TimeError as error:
             raise ValidationError(f"{error}.") from None
+
+    def parse(self, text: str) -> datetime:
+        return parse_time(text, timezone.get_current_timezone())
+
+
+class TypedUntil(TypedTime):
+    """The end of a span. A day with no time is included whole."""
+
+    def widget_attrs(self, widget: forms.Widget) -> dict[str, Any]:
+        return super().widget_attrs(widget) | {"data-until": True}
+
+    def parse(self, text: str) -> datetime:
+        return parse_until(text, timezone.get_current_timezone())
 
 
 class TypedDuration(forms.CharField):

@@ -1,6 +1,6 @@
 from django import forms
 
-from frontend.forms.fields import HostList, Text, TypedDuration, TypedTime, optional_choice
+from frontend.forms.fields import Text, TypedDuration, TypedTime, optional_choice
 from kb.models.budget import Budget
 from kb.models.fleet import Node
 from trainkeep.causes import CAUSES
@@ -29,11 +29,6 @@ class FleetForm(forms.Form):
         return round(self.cleaned_data["ettr_objective"] / 100, 6)
 
 
-class NewFleetForm(forms.Form):
-    fleet = forms.CharField(label="Name")
-    nodes = HostList(help_text="Optional. Their number becomes the fleet's size.")
-
-
 class BudgetForm(forms.Form):
     phase = forms.ChoiceField(choices=Budget.Phase.choices)
     cause = optional_choice(CAUSES.items(), "Any cause without its own budget")
@@ -48,6 +43,8 @@ class NodeFilters(forms.Form):
     q = forms.CharField(label="Name contains", required=False, widget=forms.SearchInput)
     fleet = forms.CharField(required=False)
     state = optional_choice(Node.State.choices)
+    rack = forms.CharField(required=False)
+    switch = forms.CharField(required=False)
 
 
 class NodeStateForm(forms.Form):
@@ -61,10 +58,6 @@ class NodeCheckForm(forms.Form):
     )
     summary = Text(2, label="What was tested", max_length=2000)
     checked_at = TypedTime(label="When", help_text="Empty is now.")
-
-
-class ReserveForm(forms.Form):
-    nodes = HostList(required=True, help_text="A spare is ready once it passes a self-check.")
 
 
 class SwapForm(forms.Form):

@@ -1,18 +1,28 @@
+import re
 import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+from datetime import timedelta, tzinfo
+from itertools import chain
 from typing import Any
 
 from django import forms
+from django.core.exceptions import ValidationError
 
+from frontend.formats import local_time
 from frontend.forms.fields import (
     EncodingName,
     HostList,
     ManyFiles,
     Text,
     TypedTime,
+    TypedUntil,
     optional_choice,
     record_id,
 )
+from frontend.forms.nodes import NamesNodes
 from kb.fleet.budgets import TIMES
+from kb.incidents.clocks import is_ahead
 from kb.incidents.logs import MAX_LOG_BYTES
 from kb.incidents.rules import MAX_TITLE_LENGTH, WINDOW
 from kb.models.incident import Incident
@@ -20,6 +30,10 @@ from kb.signatures.diagnosing import decode_upload
 from registry.models.checkpoint import Checkpoint
 from registry.models.drill import Drill
 from trainkeep.causes import CAUSES
+from trainkeep.times import TimeError, parse_zone
+from trainkeep_site.core.config import config
+
+_SECONDS = re.compile(r"\d:\d\d:\d\d")
 
 
 class IncidentFilters(forms.Form):
@@ -37,14 +51,14 @@ class IncidentFilters(forms.Form):
     kind = optional_choice(Incident.Kind.choices)
     source = optional_choice(Incident.Source.choices, label="Noticed by")
     since = TypedTime(widget=forms.TextInput({"placeholder": "7 days ago"}))
-    until = TypedTime()
+    until = TypedUntil()
     timeout_only = optional_choice([("yes", "Only by the timeout")], label="NCCL timeout")
 
     def clean_timeout_only(self) -> bool | None:
         return True if self.cleaned_data["timeout_only"] else None
 
 
-class IncidentForm(forms.Form):
+class IncidentForm(NamesNodes):
     title = forms.CharField(max_length=MAX_TITLE_LENGTH)
     cause = forms.ChoiceField(choices=CAUSES, initial="unknown", required=False)
     kind = forms.ChoiceField(choices=Incident.Kind.choices, required=False)
@@ -77,17 +91,79 @@ class IncidentForm(forms.Form):
     def clean_kind(self) -> str:
         return self.cleaned_data["kind"] or Incident.Kind.UNPLANNED
 
+    def clean(self) -> None:
+        super().clean()
+        latest = None
+        for name in TIMES:
+            time = self.cleaned_data.get(name)
+            if name not in self.changed_data:
+                # The stored time, with the fraction of a second that the form does not show.
+                time = self.initial.get(name)
+            elif time and is_ahead(time) and self.cleaned_data.get("kind") != Incident.Kind.PLANNED:
+                self.add_error(name, f"{local_time(time)} lies in the future. Check the zone.")
+                continue
+            elif time and latest and time < latest < time + self._precision(name):
+                time = self.cleaned_data[name] = latest
+            latest = time or latest
+        opens = self.cleaned_data.get("suspect_since")
+        if opens and "suspect_since" in self.changed_data and is_ahead(opens):
+            self.add_error(
+                "suspect_since", f"{local_time(opens)} lies in the future. Check the zone."
+            )
+
+    def _precision(self, name: str) -> timedelta:
+        """`17:51` stands for all of that minute, so it is not before 17:51:06."""
+        to_the_minute = not self.cleaned_data[name].second and not _SECONDS.search(self[name].data)
+        return timedelta(seconds=60 if to_the_minute else 1)
+
+    @contextmanager
+    def in_its_own_words(self) -> Iterator[None]:
+        """Have a refusal name times by their labels, and in the viewer's zone."""
+        try:
+            yield
+        except ValidationError as error:
+            for problem in chain.from_iterable(getattr(error, "error_dict", {}).values()):
+                if problem.code == "out_of_order":
+                    parts = problem.params
+                    parts["other"] = f"“{self[parts['other']].label}”"
+                    parts["when"] = local_time(parts["at"])
+            raise
+
 
 class NewIncidentForm(IncidentForm):
     log = Text(5, code=True, label="Paste a log", strip=False)
     log_files = ManyFiles(label="Or choose files: a job log, dmesg, or one file a rank")
     log_encoding = EncodingName(label="Encoding of the files, if it is not UTF-8")
+    log_zone = forms.CharField(
+        label="Zone of the log's times",
+        required=False,
+        max_length=100,
+        initial=lambda: str(config().log_zone or "UTC"),
+        widget=forms.TextInput({"list": "zones", "spellcheck": "false"}),
+    )
+    # Kept by the page's script: the fields that a log has filled in, and those that a person set.
+    filled = forms.CharField(required=False, widget=forms.HiddenInput)
+    typed = forms.CharField(required=False, widget=forms.HiddenInput)
     # Tells a second click on the button from a second incident.
     nonce = forms.UUIDField(initial=uuid.uuid4, required=False, widget=forms.HiddenInput)
 
     def __init__(self, **options: Any) -> None:
         super().__init__(**options)
         self.fields["log"].widget.attrs["autofocus"] = not self.is_bound
+
+    def clean_log_zone(self) -> tzinfo:
+        try:
+            return parse_zone(self.cleaned_data["log_zone"] or config().log_zone)
+        except TimeError as error:
+            raise ValidationError(f"{error}.") from None
+
+    def stated(self) -> dict[str, Any]:
+        """What the form says of the incident itself."""
+        values = {name: self.cleaned_data[name] for name in IncidentForm.base_fields}
+        typed = values.keys() & self.cleaned_data["typed"].split()
+        return values | {
+            "left_empty": [n for n in typed if not values[n] or values[n] == "unknown"]
+        }
 
     def logs(self) -> list[tuple[str, str | bytes]]:
         pasted = self.cleaned_data.get("log", "")
@@ -109,7 +185,8 @@ class EditIncidentForm(IncidentForm):
             field.show_hidden_initial = name != "version"
 
     def changes(self) -> dict[str, Any]:
-        return {name: self.cleaned_data[name] for name in {*self.changed_data, "version"}}
+        changed = {*self.changed_data, "version"} - {"make_nodes"}
+        return {name: self.cleaned_data[name] for name in changed}
 
 
 class CommentForm(forms.Form):
@@ -132,6 +209,12 @@ class MergeForm(forms.Form):
         if found is None:
             raise forms.ValidationError("No incident has this id.")
         return found
+
+
+class SplitForm(forms.Form):
+    nodes = HostList(required=True, label="Nodes that had another fault")
+    title = forms.CharField(label="Its title", required=False, max_length=MAX_TITLE_LENGTH)
+    id = forms.UUIDField(initial=uuid.uuid4, required=False, widget=forms.HiddenInput)
 
 
 class EvidenceForm(forms.Form):

@@ -24,6 +24,8 @@ class PlannerForm(forms.Form):
     objective = forms.FloatField(label="ETTR objective (%)", min_value=0, max_value=100)
     repair = TypedDuration(label="Repair time", required=False)
     interval = TypedDuration(label="Save every", required=False, help_text="Empty takes Daly's.")
+    time_limit = TypedDuration(label="Job time limit")
+    requeue = TypedDuration(label="Wait for new nodes", help_text="With no spare left in the job.")
 
     def clean_objective(self) -> float:
         return self.cleaned_data["objective"] / 100

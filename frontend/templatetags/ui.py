@@ -12,7 +12,6 @@ from django.urls import reverse
 from django.utils import timezone
 from django.utils.html import escape, format_html, format_html_join
 from django.utils.safestring import SafeString, mark_safe
-from django.utils.text import Truncator
 from markdown_it import MarkdownIt
 
 from frontend import formats, navigation
@@ -27,6 +26,7 @@ from kb.models.incident import Incident
 from kb.models.notification import Channel
 from kb.notifications import channels
 from registry.models.checkpoint import Checkpoint, DrillState
+from registry.models.drill import Drill
 from trainkeep import hostlist
 from trainkeep.causes import CAUSES
 from trainkeep_site.core.installation import WHAT_IS_OFF, why_inactive
@@ -35,6 +35,7 @@ register = template.Library()
 
 for _format in (
     formats.number,
+    formats.metric,
     formats.percent,
     formats.duration,
     formats.hours,
@@ -145,6 +146,12 @@ def standing(checkpoint: Checkpoint) -> SafeString:
 
 
 @register.simple_tag
+def drill_badge(drill: Drill) -> SafeString:
+    labels = {"partial": "Passed in part", "cleared": "Failed, then cleared"}
+    return badge(drill.outcome, labels.get(drill.outcome, ""))
+
+
+@register.simple_tag
 def time_taken(incident: Incident) -> str:
     """From the fault to the recovery, flagged if any phase ran over its budget."""
     ended = incident.recovered_at
@@ -159,8 +166,8 @@ def changed(value: Any, name: str) -> str:
     if name in (*TIMES, *WINDOW):
         return when(value)
     if name == "nodes":
-        value = hosts(value)
-    return formats.NOTHING if value in ("", None) else Truncator(str(value)).chars(2000)
+        value = hosts(value or [])
+    return formats.NOTHING if value in ("", None) else str(value)
 
 
 @register.simple_tag

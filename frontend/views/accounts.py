@@ -16,6 +16,7 @@ from django.utils import timezone
 from frontend.forms import accounts as forms
 from frontend.pages import actor, button, chosen, form_page, page, posted, run_form
 from frontend.paging import paginate
+from frontend.sending import shown_once
 from trainkeep_site.accounts import tokens, users
 from trainkeep_site.accounts.models import AuditEntry, Token, User
 
@@ -89,12 +90,13 @@ def token_list(request: HttpRequest) -> HttpResponseBase:
             name=values["name"],
             role=values["role"],
             actor=actor(request),
+            user=tokens.person_behind(request.user),
             expires_at=None if seconds is None else timezone.now() + timedelta(seconds=seconds),
             runs=[line.strip() for line in values["runs"].splitlines() if line.strip()] or None,
         )
         # Shown in this answer: a redirect would have to store the secret somewhere.
         context = {"title": "Tokens", "token": token, "secret": secret}
-        return render(request, "frontend/settings/new_token.html", context)
+        return shown_once(render(request, "frontend/settings/new_token.html", context))
 
     return run_form(
         request,
@@ -104,7 +106,7 @@ def token_list(request: HttpRequest) -> HttpResponseBase:
         back=request.path,
         submit="Make it",
         template="frontend/settings/tokens.html",
-        page=paginate(request, Token.objects.all()),
+        page=paginate(request, Token.objects.select_related("user")),
     )
 
 

@@ -10,6 +10,7 @@ from django.urls import reverse
 from frontend.forms.channels import ChannelForm, NewChannelForm
 from frontend.pages import actor, button, form_page, posted, run_form
 from frontend.paging import paginate
+from frontend.sending import shown_once
 from kb.models.notification import Channel, Delivery
 from kb.notifications import channels
 
@@ -20,7 +21,7 @@ def channel_list(request: HttpRequest) -> HttpResponseBase:
         channel, _ = channels.create_channel(actor=actor(request), **values)
         context = {"title": "Notifications", "channel": channel}
         return (
-            render(request, "frontend/settings/new_channel.html", context)
+            shown_once(render(request, "frontend/settings/new_channel.html", context))
             if channel.secret
             else None
         )
@@ -42,7 +43,7 @@ def channel_list(request: HttpRequest) -> HttpResponseBase:
 def edit_channel(request: HttpRequest, pk: uuid.UUID) -> HttpResponseBase:
     channel = get_object_or_404(Channel, pk=pk)
     # The target is left out: a webhook's URL is a secret.
-    initial = {name: getattr(channel, name) for name in ("name", "events", "enabled")}
+    initial = {name: getattr(channel, name) for name in ChannelForm.base_fields.keys() - {"target"}}
 
     def save(values: dict[str, Any]) -> None:
         values["target"] = values["target"] or channel.target

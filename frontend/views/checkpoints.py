@@ -1,44 +1,28 @@
+import json
 import uuid
 from typing import Any
 
 from django.contrib import messages
-from django.db.models import Q
 from django.http import HttpRequest, HttpResponseBase
 from django.shortcuts import get_object_or_404, render
 from django.urls import reverse
 
-from frontend.forms.registry import CheckpointFilters, ReasonForm
+from frontend.forms.registry import ReasonForm
 from frontend.ladder import ladder
-from frontend.pages import actor, button, chosen, form_page, page, posted, run_form
+from frontend.pages import actor, button, form_page, page, posted, run_form
 from frontend.paging import paginate
 from registry import policies
 from registry.checkpoints import pins
+from registry.drills import resume_checks
 from registry.history import lineage
-from registry.models.checkpoint import Checkpoint, DrillState, Manifest
+from registry.history.descendants import descendants_of
+from registry.models.checkpoint import Checkpoint, Manifest
 from registry.models.drill import Witness
 from registry.models.policy import AcceptedFinding
 from registry.verification import criteria
 from registry.verification.queue import request_verification, verification_progress
+from trainkeep.verify.basis import is_only_likely, likely_keys
 from trainkeep_site.core.errors import Conflict
-
-_ONLY = {
-    "safe": Checkpoint.SAFE,
-    "tainted": Q(tainted=True),
-    "pinned": Q(pinned=True),
-    "drill_failed": Q(drill=DrillState.FAILED),
-}
-
-
-@page()
-def checkpoint_list(request: HttpRequest) -> HttpResponseBase:
-    filters = CheckpointFilters(request.GET)
-    wanted = chosen(filters)
-    rows = Checkpoint.objects.filter(_ONLY.get(wanted.pop("only", ""), Q()))
-    lookups = {"run": "run__name", "incident": "taints__incident"}
-    rows = rows.filter(**{lookups.get(name, name): value for name, value in wanted.items()})
-    rows = rows.select_related("run").defer("findings", "metadata")
-    listed = paginate(request, rows.order_by(*Checkpoint.NEWEST_FIRST))
-    return render(request, "frontend/checkpoints/list.html", {"filters": filters, "page": listed})
 
 
 @page()
@@ -50,14 +34,22 @@ def checkpoint_page(request: HttpRequest, pk: uuid.UUID) -> HttpResponseBase:
     progress = verification_progress(checkpoint)
     busy = progress is not None or not all(drill.finished for drill in drills)
     own_attempt = lineage.Segment(checkpoint.attempt, checkpoint).checkpoints()
+    built, metadata = descendants_of(checkpoint), checkpoint.metadata
     context = {
         "checkpoint": checkpoint,
+        "metrics": list(checkpoint.metrics.items()),
+        "metadata": metadata and json.dumps(metadata, indent=2, ensure_ascii=False),
+        "built": built,
+        "branches": paginate(request, built.runs, 20, "runs"),
+        "left_behind": bool(lineage.left_behind([checkpoint])),
         "ladder": ladder(checkpoint),
         "progress": progress,
         "unacceptable": criteria.MISMATCH_CODES,
+        "only_likely": is_only_likely(checkpoint.findings),
         "refresh": 1 if busy else None,
         "drills": drills,
         "has_witness": Witness.objects.filter(pk=pk).exists(),
+        "resume_checks": resume_checks.checks_of(checkpoint)[: resume_checks.SHOWN],
         "copies": checkpoint.copies.defer("versions").order_by("created_at"),
         "files": paginate(request, files, 25, "files"),
         "taints": checkpoint.taints.select_related("incident")[:20],
@@ -106,14 +98,20 @@ def override(request: HttpRequest, pk: uuid.UUID) -> HttpResponseBase:
 @form_page()
 def accept_finding(request: HttpRequest, pk: uuid.UUID) -> HttpResponseBase:
     checkpoint, key = get_object_or_404(Checkpoint, pk=pk), request.GET.get("key", "")
+    keys = [key] if key else likely_keys(checkpoint.findings)
+    names = ", ".join(f"every “{each[:-1]}”" if each[-1] == ":" else f"“{each}”" for each in keys)
+
+    def save(values: dict[str, Any]) -> None:
+        criteria.accept_findings(checkpoint, key, actor=actor(request), **values)
+
     return run_form(
         request,
         ReasonForm(**posted(request)),
-        lambda values: criteria.accept_finding(checkpoint, key, actor=actor(request), **values),
-        title="Accept a finding",
-        intro=f"“{key}” will count as harmless in every checkpoint of this run.",
+        save,
+        title="Accept findings" if len(keys) > 1 else "Accept a finding",
+        intro=f"This accepts {names or 'nothing'} as harmless in every checkpoint of the run.",
         back=reverse("checkpoint", args=[pk]),
-        submit="Accept it",
+        submit="Accept them" if len(keys) > 1 else "Accept it",
     )
 
 

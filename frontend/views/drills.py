@@ -6,16 +6,26 @@ from django.shortcuts import get_object_or_404, render
 from django.urls import reverse
 
 from frontend.drawings.replay import compare_steps
-from frontend.forms.drills import DrillFilters, DrillForm, RecipeForm, ScheduleForm
+from frontend.forms.drills import (
+    DrillFilters,
+    DrillForm,
+    RecipeForm,
+    ScheduleForm,
+    TrainingNodeFilters,
+)
 from frontend.forms.registry import ReasonForm
 from frontend.pages import actor, button, chosen, form_page, page, posted, run_form
 from frontend.paging import paginate
 from kb.models.run import Run
-from registry.drills import bisecting, finishing, schedules
+from registry.drills import bisecting, finishing, schedules, training_nodes
 from registry.drills.progress import progress_of
+from registry.drills.routing import drill_workers
 from registry.drills.starting import start_drill
 from registry.models.checkpoint import Checkpoint
 from registry.models.drill import Bisection, Drill, DrillSchedule
+from trainkeep_site.core.config import config_path
+
+_FORM = "frontend/drills/form.html"
 
 
 @page()
@@ -24,15 +34,41 @@ def drill_list(request: HttpRequest) -> HttpResponseBase:
     wanted = {"run__name" if name == "run" else name: one for name, one in chosen(filters).items()}
     drills = Drill.objects.filter(**wanted).select_related("run", "checkpoint")
     drills = drills.defer("result", "checkpoint__findings").order_by("-created_at")
-    context = {"filters": filters, "page": paginate(request, drills)}
+    context = {"filters": filters, "page": paginate(request, drills), "workers": drill_workers()}
     return render(request, "frontend/drills/list.html", context)
 
 
 @page()
 def schedule_list(request: HttpRequest) -> HttpResponseBase:
     rows = DrillSchedule.objects.select_related("run").order_by("-run_id")
-    context = {"page": paginate(request, rows), "overdue": schedules.overdue_schedules()[:20]}
+    context = {
+        "page": paginate(request, rows.filter(run__archived_at=None)),
+        "overdue": schedules.overdue_schedules()[:20],
+        "workers": drill_workers(),
+    }
     return render(request, "frontend/drills/schedules.html", context)
+
+
+@page()
+def node_list(request: HttpRequest) -> HttpResponseBase:
+    filters = TrainingNodeFilters(request.GET)
+    wanted = chosen(filters)
+    nodes = training_nodes.TrainingNodes(wanted.get("fleet", ""))
+    listed = paginate(request, nodes.listed(wanted.get("never", "")), 100)
+    context = {
+        "filters": filters,
+        "page": listed,
+        "rows": nodes.describe(listed.rows),
+        "counts": nodes.counts(),
+        "workers": drill_workers(),
+    }
+    return render(request, "frontend/drills/nodes.html", context)
+
+
+@page()
+def recipe_list(request: HttpRequest) -> HttpResponseBase:
+    context = {"workers": drill_workers(), "own_path": config_path().absolute()}
+    return render(request, "frontend/drills/recipes.html", context)
 
 
 @page()
@@ -60,8 +96,12 @@ def new_drill(request: HttpRequest, pk: uuid.UUID) -> HttpResponseBase:
 
     return run_form(
         request,
-        DrillForm(**posted(request), initial={"kind": request.GET.get("kind")}),
+        DrillForm(
+            **posted(request),
+            initial={name: request.GET.get(name, "") for name in ("kind", "recipe")},
+        ),
         save,
+        template=_FORM,
         title=f"Drill {checkpoint}",
         intro="A resume drill and a double-run start your own training script, on a staged copy.",
         parent=f"{checkpoint.run}, {checkpoint}",
@@ -95,14 +135,17 @@ def edit_schedule(request: HttpRequest, name: str) -> HttpResponseBase:
     run = get_object_or_404(Run, name=name)
     schedule = schedules.schedule_of(run)
     initial = {field: getattr(schedule, field) for field in ScheduleForm.base_fields}
+    form = ScheduleForm(**posted(request), initial=initial)
 
     def save(values: dict[str, Any]) -> None:
-        schedules.update_schedule(run, actor=actor(request), **values)
+        changes = {field: values[field] for field in form.changed_data}
+        schedules.update_schedule(run, actor=actor(request), **changes)
 
     return run_form(
         request,
-        ScheduleForm(**posted(request), initial=initial),
+        form,
         save,
+        template=_FORM,
         title="Drill schedule",
         intro="Checkpoints are drawn at random. A run with no recipe still gets load drills.",
         parent=run.name,
@@ -122,6 +165,7 @@ def new_bisection(request: HttpRequest, name: str) -> HttpResponseBase:
         request,
         RecipeForm(**posted(request)),
         save,
+        template=_FORM,
         title="Bisect the run",
         intro="Drills search its lineage for the first checkpoint that does not replay.",
         parent=run.name,

@@ -7,31 +7,44 @@ from django.db import transaction
 from django.http import HttpRequest, HttpResponseBase
 from django.shortcuts import get_object_or_404, render
 from django.urls import reverse
+from django.utils import timezone
 
 from frontend.drawings import metric_charts
+from frontend.drawings.coverage import draw_coverage
 from frontend.drawings.node_map import draw_nodes
-from frontend.forms.fleets import FleetForm, NewFleetForm
+from frontend.forms.fleets import FleetForm
+from frontend.forms.nodes import NewFleetForm
 from frontend.metrics import fleet_metrics, fleets_in_order, with_metrics
 from frontend.pages import button, form_page, page, posted, run_form
 from frontend.paging import paginate
+from frontend.periods import choose_period
 from kb.fleet import fleets, inventory
 from kb.models.fleet import Fleet, FleetSize
+from registry.reliability.periods import month_of
+from registry.reliability.report.writing import dates
 from trainkeep_site.core.locks import lock_history
 
 
 @page()
 def fleet_list(request: HttpRequest) -> HttpResponseBase:
     listed = paginate(request, fleets_in_order(), 20)
-    context = {"page": listed, "rows": with_metrics(listed.rows, "reliability", "ettr")}
+    choice = choose_period(request)
+    rows = with_metrics(listed.rows, "reliability", "ettr", period=choice.period)
+    for row in rows:
+        row["coverage"] = draw_coverage(row.get("reliability"))
+    last_month = month_of(timezone.now(), back=1).query["month"]
+    context = {"page": listed, "rows": rows, "choice": choice, "last_month": last_month}
     return render(request, "frontend/fleets/list.html", context)
 
 
 @page()
 def failures(request: HttpRequest, name: str) -> HttpResponseBase:
-    fleet = get_object_or_404(Fleet, name=name)
-    context = fleet_metrics(fleet, "reliability", "nodes")
-    context.update(fleet=fleet, map=draw_nodes(fleet, context.pop("nodes", {})))
+    fleet, choice = get_object_or_404(Fleet, name=name), choose_period(request)
+    context = fleet_metrics(fleet, "reliability", period=choice.period)
+    faults = fleet_metrics(fleet, "nodes").get("nodes", {})
+    context.update(fleet=fleet, choice=choice, map=draw_nodes(fleet, faults))
     if reliability := context.get("reliability"):
+        context["coverage"] = draw_coverage(reliability)
         context["pareto"] = metric_charts.pareto(reliability)
         context["trend"] = metric_charts.mtbf_over_time(reliability)
     return render(request, "frontend/fleets/failures.html", context)
@@ -39,9 +52,11 @@ def failures(request: HttpRequest, name: str) -> HttpResponseBase:
 
 @page()
 def losses(request: HttpRequest, name: str) -> HttpResponseBase:
-    fleet = get_object_or_404(Fleet, name=name)
-    context = {"fleet": fleet, **fleet_metrics(fleet, "ettr")}
+    fleet, choice = get_object_or_404(Fleet, name=name), choose_period(request)
+    context: dict[str, Any] = {"fleet": fleet, "choice": choice}
+    context |= fleet_metrics(fleet, "ettr", period=choice.period)
     if ettr := context.get("ettr"):
+        context["dates"] = ettr["since"] and dates(ettr)
         context.update(daily=metric_charts.daily_ettr(ettr), losses=metric_charts.losses(ettr))
     return render(request, "frontend/fleets/losses.html", context)
 
@@ -50,9 +65,12 @@ def losses(request: HttpRequest, name: str) -> HttpResponseBase:
 def audit(request: HttpRequest, name: str | None = None) -> HttpResponseBase:
     choices = list(fleets_in_order()[:20])
     fleet = get_object_or_404(Fleet, name=name) if name else next(iter(choices), None)
-    context: dict[str, Any] = {"fleet": fleet, "fleets": choices}
-    if fleet and (found := fleet_metrics(fleet, "audit").get("audit")):
-        context.update(audit=found, page=paginate(request, found["findings"], 25))
+    choice = choose_period(request)
+    context: dict[str, Any] = {"fleet": fleet, "fleets": choices, "choice": choice}
+    if fleet and (found := fleet_metrics(fleet, "audit", period=choice.period).get("audit")):
+        context.update(
+            audit=found, dates=dates(found), page=paginate(request, found["findings"], 25)
+        )
     return render(request, "frontend/fleets/audit.html", context)
 
 
@@ -96,6 +114,7 @@ def edit_fleet(request: HttpRequest, name: str) -> HttpResponseBase:
         template="frontend/fleets/edit.html",
         fleet=fleet,
         sizes=fleet.sizes.order_by("-since")[:50],
+        spans=fleet.spans.order_by("-since")[:50],
     )
 
 

@@ -8,8 +8,10 @@ from django.urls import reverse
 from frontend.forms.game_days import GameDayForm, InjectionForm
 from frontend.pages import actor, button, form_page, has_role, page, posted, run_form
 from frontend.paging import paginate
+from kb.models.incident import Incident
 from kb.models.run import Run
 from registry import game_days
+from registry.game_days.claims import incidents_around
 from registry.models.game_day import GameDay, Scenario
 
 
@@ -25,6 +27,7 @@ def game_day_page(request: HttpRequest, pk: uuid.UUID) -> HttpResponseBase:
     context = {
         "game_day": game_day,
         "scenarios": game_day.scenarios.select_related("incident"),
+        "incidents": incidents_around(game_day)[:100],
         "refresh": 5 if game_day.status == GameDay.Status.RUNNING else None,
     }
     return render(request, "frontend/game_days/detail.html", context)
@@ -83,4 +86,16 @@ def finish(request: HttpRequest, pk: uuid.UUID) -> str:
 @button()
 def cancel(request: HttpRequest, pk: uuid.UUID) -> str:
     game_days.cancel(get_object_or_404(GameDay, pk=pk))
-    return "The game day is cancelled."
+    return "The game day is cancelled. Incidents of scenarios that were not scored count as real."
+
+
+@button()
+def mark(request: HttpRequest, pk: uuid.UUID) -> str:
+    game_days.mark(get_object_or_404(Incident, pk=pk), game_day=True, actor=actor(request))
+    return "The incident is part of a game day, and stays out of the metrics."
+
+
+@button()
+def unmark(request: HttpRequest, pk: uuid.UUID) -> str:
+    game_days.mark(get_object_or_404(Incident, pk=pk), game_day=False, actor=actor(request))
+    return "The incident is a real one, and counts in the metrics."

@@ -9,6 +9,7 @@ from frontend.drawings.metric_charts import daily_ettr
 from frontend.metrics import fleets_in_order, with_metrics
 from frontend.pages import page
 from kb.models.run import Run
+from trainkeep_site.core.address import public_link
 
 
 @page()
@@ -25,19 +26,19 @@ def home(request: HttpRequest) -> HttpResponseBase:
         "first": fleets[0] if fleets else None,
         "others": fleets[1:],
         "daily": daily_ettr(fleets[0]["ettr"]) if fleets and "ettr" in fleets[0] else None,
-        **_connection(request),
+        **_connection(),
     }
     return render(request, "frontend/home.html", context)
 
 
 @page()
 def connect(request: HttpRequest) -> HttpResponseBase:
-    return render(request, "frontend/connect.html", _connection(request))
+    return render(request, "frontend/connect.html", _connection())
 
 
-def _connection(request: HttpRequest) -> dict[str, Any]:
+def _connection() -> dict[str, Any]:
     return {
-        "url": request.build_absolute_uri("/").rstrip("/"),
+        "url": public_link(""),
         "roots": settings.STORAGE_ROOTS,
         "data_dir": settings.DATA_DIR,
     }

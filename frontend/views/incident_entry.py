@@ -14,10 +14,13 @@ from django.shortcuts import get_object_or_404, render
 from django.urls import reverse
 from django.utils import timezone
 
+from frontend import conflicts
 from frontend.forms.fields import TypedTime
 from frontend.forms.incidents import EditIncidentForm, NewIncidentForm
 from frontend.pages import actor, form_page, page, posted, run_form
 from kb import incidents
+from kb.fleet.budgets import TIMES
+from kb.incidents.clocks import is_ahead
 from kb.incidents.logs import read_log
 from kb.incidents.nearby import run_on
 from kb.incidents.storing import values_of
@@ -30,7 +33,7 @@ from trainkeep import hostlist
 from trainkeep.causes import CAUSES
 from trainkeep.diagnose import Diagnosis
 
-_CHANGED_MEANWHILE = "Someone changed this to “{}” meanwhile. Save again to replace it with yours."
+_CHANGED_MEANWHILE = "Someone changed this meanwhile. Choose what to keep, and save again."
 _TEMPLATE = "frontend/incidents/entry.html"
 
 
@@ -40,13 +43,16 @@ def new_incident(request: HttpRequest) -> HttpResponseBase:
     form = NewIncidentForm(**posted(request), initial=initial)
 
     def save(values: dict[str, Any]) -> str:
-        logs = [(name, read_log(content)) for name, content in form.logs() if content.strip()]
-        nonce = values["nonce"] or uuid.uuid4()
-        not_stored = {"log", "log_files", "log_encoding", "nonce"}
-        fields = {name: values[name] for name in values.keys() - not_stored}
+        zone = values["log_zone"]
+        logs = [(name, read_log(text, zone)) for name, text in form.logs() if text.strip()]
+        nonce, fields = values["nonce"] or uuid.uuid4(), form.stated()
         if len(logs) == 1:
             fields["log"] = logs.pop()[1]
-        with _warning_of_new_run(request, fields["run"]), transaction.atomic():
+        with (
+            form.in_its_own_words(),
+            _warning_of_new_run(request, fields["run"]),
+            transaction.atomic(),
+        ):
             incident, created = incidents.create_incident(
                 id=uuid.uuid5(nonce, request.POST.urlencode()),
                 actor=actor(request),
@@ -54,7 +60,9 @@ def new_incident(request: HttpRequest) -> HttpResponseBase:
                 **fields,
             )
             for name, log in logs if created else []:
-                incidents.add_log(incident, log, title=name, actor=actor(request))
+                incidents.add_log(
+                    incident, log, title=name, actor=actor(request), left_empty=fields["left_empty"]
+                )
         return reverse("incident", args=[incident.pk])
 
     return run_form(
@@ -75,17 +83,26 @@ def suggestions(request: HttpRequest) -> HttpResponseBase:
     form = NewIncidentForm(**posted(request))
     form.is_valid()
     typed, found = form.cleaned_data, None
-    problems = [str(problem) for problem in (*form["log"].errors, *form["log_encoding"].errors)]
+    problems = [
+        str(one) for name in ("log", "log_encoding", "log_zone") for one in form[name].errors
+    ]
     try:
-        found = diagnose_uploads(logs) if (logs := form.logs()) else None
+        found = diagnose_uploads(logs, typed.get("log_zone")) if (logs := form.logs()) else None
     except ValidationError as error:
         problems = error.messages
     fill = _fields_from(found) if found else {}
+    if found and any(is_ahead(at) for at in (found.occurred_at, found.detected_at) if at):
+        problems.append(
+            f"Read in {typed.get('log_zone')}, the log's times lie in the future. Correct its zone."
+        )
+        fill = {name: value for name, value in fill.items() if name not in TIMES}
     stated = typed.get("cause", "unknown")
-    cause = fill.get("cause", stated) if stated == "unknown" else stated
+    is_chosen = stated != "unknown" or "cause" in typed.get("typed", "").split()
+    cause = stated if is_chosen else fill.get("cause", stated)
     lines = [shown.text for shown in found.evidence[:2]] if found else []
     context = {
         "diagnosis": found,
+        "advice": found.advice if found and (cause == found.cause or not is_chosen) else "",
         "problems": problems,
         "fill": json.dumps(fill),
         "similar": find_similar(
@@ -95,7 +112,9 @@ def suggestions(request: HttpRequest) -> HttpResponseBase:
             nodes=typed.get("nodes") or ([fill["nodes"]] if "nodes" in fill else []),
             limit=3,
         ),
-        "runbook": runbook_for(cause) if "cause" in fill or cause != "unknown" else None,
+        "runbook": runbook_for(cause)
+        if cause != "unknown" or ("cause" in fill and not is_chosen)
+        else None,
     }
     return render(request, "frontend/incidents/suggestions.html", context)
 
@@ -107,7 +126,7 @@ def _fields_from(found: Diagnosis) -> dict[str, Any]:
     fields = {
         "title": found.title,
         "cause": found.cause,
-        "nodes": found.node,
+        "nodes": found.sure and found.node,
         "run": run and run.name,
         "occurred_at": TypedTime().prepare_value(found.occurred_at),
         "detected_at": TypedTime().prepare_value(found.detected_at),
@@ -121,23 +140,19 @@ def edit_incident(request: HttpRequest, pk: uuid.UUID) -> HttpResponseBase:
     incident = get_object_or_404(Incident, pk=pk)
     initial: dict[str, Any] = values_of(incident) | {"version": incident.version}
     initial["nodes"] = hostlist.compress(initial["nodes"])
-    data = request.POST.copy() if request.method == "POST" else None
+    fields = EditIncidentForm.base_fields
+    shown = {name: fields[name].prepare_value(initial[name]) for name in fields.keys() & initial}
+    data = conflicts.settled(request.POST, shown) if request.method == "POST" else None
     form = EditIncidentForm(data=data, initial=initial)
 
     def save(values: dict[str, Any]) -> None:
         changes = form.changes()
         try:
-            with _warning_of_new_run(request, changes.get("run")):
+            with form.in_its_own_words(), _warning_of_new_run(request, changes.get("run")):
                 incidents.update_incident(incident, actor=actor(request), **changes)
         except incidents.EditConflict as conflict:
-            # Once they have seen the other value, saving again is a decision to replace it.
-            form.data["version"] = str(conflict.version)  # type: ignore[index]
-            raise ValidationError(
-                {
-                    name: _CHANGED_MEANWHILE.format(form.fields[name].prepare_value(initial[name]))
-                    for name in conflict.theirs
-                }
-            ) from conflict
+            conflicts.offer(form, {name: shown[name] for name in conflict.theirs}, conflict.version)
+            raise ValidationError(dict.fromkeys(conflict.theirs, _CHANGED_MEANWHILE)) from conflict
 
     return run_form(
         request,

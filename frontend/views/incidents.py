@@ -1,31 +1,30 @@
 """The list of incidents, an incident's page, and what is done from it."""
 
 import uuid
-from datetime import timedelta
 from typing import Any
 
-from django.core.exceptions import ValidationError
 from django.http import Http404, HttpRequest, HttpResponse, HttpResponseBase, StreamingHttpResponse
 from django.shortcuts import get_object_or_404, render
 from django.urls import reverse
-from django.utils import timezone
 
 from frontend.drawings.excerpt import excerpt
+from frontend.drawings.hang import split_details
 from frontend.drawings.phases import draw_phases
-from frontend.forms.incidents import CommentForm, DismissForm, IncidentFilters, MergeForm
+from frontend.forms.incidents import CommentForm, DismissForm, IncidentFilters
 from frontend.pages import actor, as_download, button, chosen, form_page, page, posted, run_form
 from frontend.paging import paginate
 from kb import incidents
 from kb.exports.exporting import EXPORTERS
 from kb.exports.postmortem import postmortem
-from kb.fleet.budgets import PHASE_ENDS
+from kb.fleet import placement
+from kb.fleet.named_nodes import named_nodes
+from kb.incidents.listing import incidents_beside
 from kb.models.incident import Incident
 from kb.runbooks import runbook_for
 from kb.search.similar import similar_to
 from registry import taint
 from registry.models.resume import ResumeState
 from registry.resume import resume_point
-from trainkeep_site.core.errors import Conflict
 
 _CONTENT_TYPES = {"csv": "text/csv; charset=utf-8", "json": "application/json"}
 
@@ -33,7 +32,7 @@ _CONTENT_TYPES = {"csv": "text/csv; charset=utf-8", "json": "application/json"}
 @page()
 def incident_list(request: HttpRequest) -> HttpResponseBase:
     filters = IncidentFilters(request.GET)
-    rows = incidents.list_incidents(**chosen(filters)).select_related("run").defer("details")
+    rows = incidents.list_incidents(**chosen(filters)).select_related("run")
     context = {"filters": filters, "page": paginate(request, rows)}
     return render(request, "frontend/incidents/list.html", context)
 
@@ -58,9 +57,18 @@ def incident_page(request: HttpRequest, pk: uuid.UUID) -> HttpResponseBase:
     others = ResumeState.objects.filter(run__name__in=scope.runs[:50] if scope else [])
     evidence = paginate(request, incident.evidence.all(), 10, "evidence")
     timeline = paginate(request, incident.timeline.order_by("-at"), 50, "timeline")
+    hang, details = split_details(incident.details)
+    # A job that has run on a node shows that its name is right.
+    new = incident.node_links.filter(made_node=True, node__attempt_links=None)
     context = {
         "incident": incident,
-        "warnings": incidents.warnings_for(incident),
+        "hang": hang,
+        "details": details,
+        "warnings": incidents.warnings_for(
+            incident, list(new.values_list("node__name", flat=True))
+        ),
+        "shared": placement.in_words(placement.shared_by(named_nodes(incident))),
+        "beside": paginate(request, incidents_beside(incident), 10, "beside"),
         "phases": draw_phases(incident),
         "run": incident.run,
         "resume": resume_point(incident.run),
@@ -69,6 +77,12 @@ def incident_page(request: HttpRequest, pk: uuid.UUID) -> HttpResponseBase:
         "other_runs": others.exclude(run=incident.run).select_related("run", "checkpoint"),
         "nodes": paginate(
             request, incident.node_links.select_related("node").order_by("id"), 10, "nodes"
+        ),
+        "merged": paginate(
+            request,
+            incident.merged.select_related("merge").order_by("occurred_at", "id"),
+            10,
+            "merged",
         ),
         "evidence": evidence,
         "excerpts": [(one, excerpt(one) if one.kind == "log" else []) for one in evidence.rows],
@@ -90,14 +104,7 @@ def download_postmortem(request: HttpRequest, pk: uuid.UUID) -> HttpResponseBase
 @button()
 def stamp(request: HttpRequest, pk: uuid.UUID) -> str:
     field = request.POST.get("field", "")
-    if field not in PHASE_ENDS.values():
-        raise ValidationError("There is no such phase.")
-    incident, now = get_object_or_404(Incident, pk=pk), timezone.now()
-    stamped = incidents.stamp_progress(incident, actor=actor(request), note="", **{field: now})
-    if getattr(stamped, field) is None:
-        raise Conflict(
-            "The current time is out of order with the incident's other times. Edit them instead."
-        )
+    incidents.stamp_now(get_object_or_404(Incident, pk=pk), field, actor=actor(request))
     return f"Stamped as {field.removesuffix('_at')}."
 
 
@@ -154,29 +161,4 @@ def dismiss(request: HttpRequest, pk: uuid.UUID) -> HttpResponseBase:
         parent=incident.title,
         back=reverse("incident", args=[pk]),
         submit="Dismiss",
-    )
-
-
-@form_page()
-def merge(request: HttpRequest, pk: uuid.UUID) -> HttpResponseBase:
-    incident = get_object_or_404(Incident, pk=pk)
-    hours = timedelta(hours=3)
-    near = incidents.list_incidents(
-        since=incident.occurred_at - hours, until=incident.occurred_at + hours
-    )
-
-    def save(values: dict[str, Any]) -> str:
-        kept = incidents.merge_incidents(incident, actor=actor(request), **values)
-        return reverse("incident", args=[kept.pk])
-
-    return run_form(
-        request,
-        MergeForm(**posted(request)),
-        save,
-        title="Merge into another incident",
-        intro="The other incident gets this one's times, nodes, evidence, comments and taint.",
-        parent=incident.title,
-        back=reverse("incident", args=[pk]),
-        submit="Merge",
-        suggestions=near.exclude(pk=pk).values_list("id", "title")[:30],
     )

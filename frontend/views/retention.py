@@ -11,8 +11,10 @@ from frontend.pages import actor, button, form_page, page, posted, run_form
 from frontend.paging import paginate
 from kb.models.run import Run
 from registry import policies
-from registry.models.checkpoint import Checkpoint
+from registry.models.checkpoint import Checkpoint, Copy
 from registry.retention import planning, releasing
+from registry.retention.timetable import timetable
+from registry.retention.usage import usage_of
 
 
 @page()
@@ -27,14 +29,23 @@ def policy_list(request: HttpRequest) -> HttpResponseBase:
 def retention_plan(request: HttpRequest, name: str) -> HttpResponseBase:
     run = get_object_or_404(Run.objects.select_related("policy"), name=name)
     plan = planning.plan(run)
+    relocations = list(run.relocations.order_by("-created_at")[:5])
+    dropped = paginate(request, plan.delete, key="dropped")
+    announced = Copy.objects.filter(checkpoint__in=dropped.rows, delete_after__isnull=False)
+    due = dict(announced.values_list("checkpoint", "delete_after"))
     context = {
         "run": run,
+        "usage": usage_of(run, plan.delete),
+        "timetable": timetable(),
+        "relocations": relocations,
+        "refresh": None if all(each.finished_at for each in relocations) else 2,
         "policy": policies.policy_of(run),
         "plan": plan,
         "releasable": {each.id for each in plan.awaiting_release},
         "has_suspects": not all(each.safe for each in plan.awaiting_release),
         "kept": paginate(request, plan.keep, key="kept"),
-        "dropped": paginate(request, plan.delete, key="dropped"),
+        "dropped": dropped,
+        "dropped_rows": [(each, due.get(each.id)) for each in dropped.rows],
     }
     return render(request, "frontend/runs/retention.html", context)
 
@@ -45,6 +56,7 @@ def edit_policy(request: HttpRequest, name: str) -> HttpResponseBase:
     policy = policies.policy_of(run)
     initial = {setting: getattr(policy, setting) for setting in policies.SETTINGS}
     initial["restore_bytes_per_second_per_node"] /= MIB
+    initial["copy_bytes_per_second"] /= MIB
 
     def save(values: dict[str, Any]) -> None:
         policies.update_policy(run, actor=actor(request), **values)

@@ -4,6 +4,7 @@ from django.http import Http404, HttpRequest, HttpResponseBase
 from django.shortcuts import render
 from django.urls import reverse
 
+from frontend import conflicts
 from frontend.forms.knowledge import RunbookForm
 from frontend.pages import actor, form_page, page, run_form
 from kb import runbooks
@@ -22,15 +23,14 @@ def edit_runbook(request: HttpRequest, cause: str) -> HttpResponseBase:
     if cause not in CAUSES:
         raise Http404
     current = runbooks.runbook_for(cause)
-    data = request.POST.copy()
+    data = conflicts.settled(request.POST, {"text": current.text})
     form = RunbookForm(data or None, initial={"text": current.text, "version": current.version})
 
     def save(values: dict[str, Any]) -> None:
         try:
             runbooks.save_runbook(cause, actor=actor(request), **values)
         except Conflict:
-            # The page now shows the other text, so saving again is a decision to replace it.
-            data["version"] = str(current.version)
+            conflicts.offer(form, {"text": current.text}, current.version)
             raise
 
     return run_form(

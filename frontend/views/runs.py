@@ -4,6 +4,7 @@ from django.db.models import F, OuterRef, QuerySet, Subquery
 from django.http import HttpRequest, HttpResponseBase
 from django.shortcuts import get_object_or_404, render
 
+from frontend.drawings.loss_curves import draw_loss
 from frontend.drawings.metric_charts import losses
 from frontend.drawings.run_history import draw_history
 from frontend.drawings.step_times import step_times_chart
@@ -11,16 +12,19 @@ from frontend.forms.registry import HistoryWindow, RunFilters
 from frontend.metrics import fleet_metrics
 from frontend.pages import actor, button, chosen, page
 from frontend.paging import paginate
+from frontend.periods import choose_period
 from kb.models.incident import Incident
 from kb.models.run import Run
 from registry import policies
 from registry.attempts.starts import standing_alarms
-from registry.drills.schedules import schedule_of
+from registry.drills.schedules import is_overdue, schedule_of
 from registry.models.attempt import Attempt
 from registry.models.checkpoint import Checkpoint
 from registry.models.snapshot import RunSnapshot
 from registry.models.telemetry import StepTimes
+from registry.reliability.ettr import run_ettr
 from registry.resume import resume_point
+from registry.runs.deleting import is_being_deleted
 from registry.verification.queue import verification_lag
 
 
@@ -28,7 +32,11 @@ from registry.verification.queue import verification_lag
 def run_list(request: HttpRequest) -> HttpResponseBase:
     filters = RunFilters(request.GET)
     lookups = {"q": "name__icontains", "fleet": "fleet__name", "outcome": "resume_state__outcome"}
-    runs = Run.objects.filter(**{lookups[name]: value for name, value in chosen(filters).items()})
+    wanted = chosen(filters)
+    archived = wanted.pop("archived", "all" if "q" in wanted else "")
+    runs = Run.objects.filter(**{lookups[name]: value for name, value in wanted.items()})
+    if archived != "all":
+        runs = runs.filter(archived_at__isnull=not archived)
     listed = paginate(request, _with_latest(runs).select_related("fleet").order_by("-id"))
     return render(request, "frontend/runs/list.html", {"filters": filters, "page": listed})
 
@@ -48,13 +56,16 @@ def _with_latest(runs: QuerySet[Run]) -> QuerySet[Any]:
 @page()
 def run_page(request: HttpRequest, name: str) -> HttpResponseBase:
     run = get_object_or_404(Run.objects.select_related("fleet", "policy"), name=name)
+    choice = choose_period(request)
     until = chosen(HistoryWindow(request.GET)).get("until")
+    schedule = schedule_of(run)
     context: dict[str, Any] = {
         "run": run,
         "attempt": run.attempts.filter(implicit=False).order_by("-started_at").first(),
         "resume": resume_point(run),
         "history": draw_history(run, until),
         "until": until,
+        "loss": draw_loss(run),
         "refresh": None if until else 30,
         "lag": verification_lag(run),
         "open_incidents": run.incidents.filter(status=Incident.Status.OPEN).order_by(
@@ -62,7 +73,10 @@ def run_page(request: HttpRequest, name: str) -> HttpResponseBase:
         )[:5],
         "alarms": standing_alarms(run),
         "events": run.events.order_by("-id")[:10],
-        "schedule": schedule_of(run),
+        "schedule": schedule,
+        "overdue": is_overdue(schedule),
+        "aliases": run.aliases.select_related("checkpoint").order_by("name")[:10],
+        "being_deleted": run.archived_at and is_being_deleted(run),
         "drills": run.drills.select_related("checkpoint")
         .defer("result")
         .order_by("-created_at")[:4],
@@ -76,8 +90,9 @@ def run_page(request: HttpRequest, name: str) -> HttpResponseBase:
     if times := timed.order_by("-attempt__started_at").first():
         context.update(times=times, times_chart=step_times_chart(times))
     if snapshot := RunSnapshot.objects.filter(run=run).defer("tally").first():
-        ettr = snapshot.metrics
-        context.update(ettr=ettr, losses=losses(ettr), interval=snapshot.interval)
+        period = choice.period
+        ettr = run_ettr(run, period.since, period.until) if period else snapshot.metrics
+        context.update(ettr=ettr, losses=losses(ettr), interval=snapshot.interval, choice=choice)
     return render(request, "frontend/runs/detail.html", context)
 
 

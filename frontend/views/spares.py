@@ -2,55 +2,25 @@ import uuid
 from typing import Any
 
 from django.contrib import messages
-from django.core.exceptions import ValidationError
-from django.db import transaction
 from django.http import HttpRequest, HttpResponseBase
-from django.shortcuts import get_object_or_404, render
+from django.shortcuts import get_object_or_404
 from django.urls import reverse
 
-from frontend.drawings.metric_charts import spare_policy
-from frontend.forms.fleets import ReserveForm, SwapForm
-from frontend.metrics import fleet_metrics
-from frontend.pages import actor, form_page, page, posted, run_form
-from frontend.paging import paginate
-from kb.fleet import inventory, nodes
+from frontend.forms.fleets import SwapForm
+from frontend.forms.nodes import ReserveForm, SwapOutForm
+from frontend.pages import actor, form_page, posted, run_form
+from kb.fleet import nodes
 from kb.models.fleet import Fleet, Node
 from kb.models.incident import Incident
 from registry.reliability import pool, swaps
-from trainkeep_site.core.locks import lock_history
-
-_MOST_RESERVED_AT_ONCE = 500
-
-
-@page()
-def spares_page(request: HttpRequest, name: str) -> HttpResponseBase:
-    fleet = get_object_or_404(Fleet, name=name)
-    spares = fleet_metrics(fleet, "spares").get("spares")
-    kept = pool.spare_pool(fleet, spares and spares["idle_needed"])
-    context = {
-        "fleet": fleet,
-        "spares": spares,
-        "pool": kept,
-        "page": paginate(request, kept["spares"], 25),
-    }
-    if spares and spares["backtest"]:
-        asked = request.GET.get("policy")
-        drawn = max(spares["backtest"], key=lambda row: (row["policy"] == asked, row["default"]))
-        context.update(drawn=drawn, backtest=spare_policy(spares, drawn))
-    return render(request, "frontend/fleets/spares.html", context)
 
 
 @form_page()
 def reserve(request: HttpRequest, name: str) -> HttpResponseBase:
     fleet = get_object_or_404(Fleet, name=name)
 
-    @transaction.atomic
     def save(values: dict[str, Any]) -> None:
-        if len(values["nodes"]) > _MOST_RESERVED_AT_ONCE:
-            raise ValidationError({"nodes": f"Reserve at most {_MOST_RESERVED_AT_ONCE} at once."})
-        lock_history()
-        for node in inventory.ensure_own_nodes(values["nodes"], fleet):
-            nodes.set_state(node, Node.State.SPARE, actor=actor(request), reason="Reserved.")
+        nodes.reserve(fleet, values["nodes"], actor=actor(request))
 
     form, back = ReserveForm(**posted(request)), reverse("fleet-spares", args=[name])
     return run_form(request, form, save, title="Reserve spares", parent=name, back=back)
@@ -95,6 +65,27 @@ def swap_in(request: HttpRequest, pk: uuid.UUID) -> HttpResponseBase:
         back=reverse("incident", args=[pk]),
         submit="Swap",
         suggestions=_ready(incident.fleet),
+    )
+
+
+@form_page()
+def swap_out(request: HttpRequest, name: str) -> HttpResponseBase:
+    node = get_object_or_404(Node, name=name)
+
+    def save(values: dict[str, Any]) -> None:
+        swap, _ = swaps.swap_out_node(node, actor=actor(request), **values)
+        messages.success(request, f"{swap.spare} is in service for {swap.node}.")
+
+    return run_form(
+        request,
+        SwapOutForm(**posted(request)),
+        save,
+        title=f"Swap a spare in for {name}",
+        intro="It goes to repair, and counts as down until you put it back in service.",
+        parent=name,
+        back=reverse("node", args=[name]),
+        submit="Swap",
+        suggestions=_ready(node.fleet),
     )
 
 

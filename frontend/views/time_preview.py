@@ -5,14 +5,15 @@ from django.http import HttpRequest, HttpResponseBase, JsonResponse
 from django.utils import timezone
 
 from frontend import formats
-from frontend.forms.fields import TypedTime
+from frontend.forms.fields import TypedTime, TypedUntil
 from frontend.pages import page
 
 
 @page()
 def time_preview(request: HttpRequest) -> HttpResponseBase:
+    field = TypedUntil() if "until" in request.GET else TypedTime()
     try:
-        moment = TypedTime().clean(request.GET.get("text", ""))
+        moment = field.clean(request.GET.get("text", ""))
     except ValidationError as error:
         return JsonResponse({"valid": False, "message": " ".join(error.messages)})
     if moment is None:

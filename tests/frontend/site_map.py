@@ -8,6 +8,9 @@ from kb.models.evidence import Evidence
 from kb.models.incident import Incident
 from kb.notifications.channels import create_channel
 from registry import game_days
+from registry.aliases.editing import follow_metric
+from registry.checkpoints.metrics import record_metrics
+from registry.importers import Options, import_file, list_imports, undo_import
 from registry.models.checkpoint import Checkpoint
 from registry.models.drill import Bisection, Drill
 from trainkeep_site.accounts.tokens import create_token
@@ -37,6 +40,9 @@ def fill_site():
     )
     corrupt = Checkpoint.objects.get(run__fleet=fleet, status="corrupt")
     tainted = run.checkpoints.filter(tainted=True).latest("step")
+    for checkpoint in run.checkpoints.order_by("-step")[:30]:
+        record_metrics(checkpoint, {"loss": 1 + 1000 / checkpoint.step, "eval/accuracy": 0.5})
+    follow_metric(run.name, "best", "loss", "min", actor="test")
     bisection = Bisection.objects.create(
         run=run, recipe="r", status="failed", first_bad=tainted, finished_at=tainted.saved_at
     )
@@ -50,20 +56,24 @@ def fill_site():
     )
     create_token(name="cluster", role="trainer", actor="test")
     user = create_user(username="reader", role="viewer", password=None, actor="test")
+    sheet = b"title,node,start,end\nFan failed,old1,2024-01-05 10:00,2024-01-05 12:00\n"
+    imported = import_file("csv", sheet, Options(fleet="past"), actor="test", name="old.csv")
+    undo_import(list_imports().get(), actor="test")
 
     subjects = {
         incident.pk: "incident incident-edit incident-comment incident-dismiss incident-merge "
-        "evidence-new spare-swap",
+        "incident-owner incident-split evidence-new spare-swap",
         log.pk: "evidence signature-from-log",
-        run.name: "run run-retention run-policy drill-schedule bisection-new",
-        tainted.pk: "checkpoint override drill-new",
+        run.name: "run run-retention run-policy drill-schedule bisection-new run-aliases "
+        "alias-rule run-relocate run-delete",
+        tainted.pk: "checkpoint override drill-new alias-set",
         corrupt.pk: "finding-accept",
         failed.checkpoint.pk: "drill-clear",
         failed.pk: "drill",
         bisection.pk: "bisection",
         fleet.name: "fleet fleet-losses fleet-edit fleet-audit fleet-spares spare-reserve "
-        "spare-rotate fleet-budgets budget-set",
-        definitions.LEMONS[1]: "node node-state node-check",
+        "spare-rotate fleet-report span-new fleet-budgets budget-set",
+        definitions.LEMONS[1]: "node node-state node-check node-swap node-merge node-remove",
         held.pk: "game-day",
         "sdc": "runbook-edit",
         "sacct": "import",
@@ -72,6 +82,7 @@ def fill_site():
     }
     arguments = {name: [subject] for subject, names in subjects.items() for name in names.split()}
     arguments |= {"user": [user.pk], "scenario-inject": [planned.scenarios.first().pk]}
+    arguments |= {"import-detail": [imported.id], "import-undo": [imported.id]}
     pages = {
         route.name: reverse(route.name, args=arguments.get(route.name))
         for route in urls.urlpatterns
@@ -80,6 +91,7 @@ def fill_site():
     return pages | {
         "checkpoint-corrupt": reverse("checkpoint", args=[corrupt.pk]),
         "checkpoint-drilled": reverse("checkpoint", args=[failed.checkpoint.pk]),
+        "checkpoints-sorted": reverse("checkpoints") + f"?run={run.name}&ordering=metrics.loss",
         "run-small": reverse("run", args=[definitions.SMALL.name]),
         "incident-resolved": reverse("incident", args=[log.incident_id]),
         "game-day-planned": reverse("game-day", args=[planned.pk]),

@@ -58,6 +58,8 @@ def page(browser, site):
     """Signed in, in Tokyo. The test fails on any console error or request to another host."""
     with watched_page(browser, site.url, timezone_id="Asia/Tokyo") as (page, troubles):
         sign_in(page, "admin", site.admin_password)
+        # For a test that expects one.
+        page.troubles = troubles
         yield page
         assert troubles == []
 
@@ -121,6 +123,30 @@ def test_another_log_replaces_what_was_filled_in_but_not_what_was_typed(page):
     expect(page.get_by_label("Title")).to_have_value("Mine")
 
 
+def test_a_refused_save_forgets_neither_what_was_filled_in_nor_what_was_removed(page, site):
+    xid = "{} kernel: NVRM: Xid (PCI:0000:9a:00): 79, GPU has fallen off the bus."
+    nodes = page.get_by_label("Nodes at fault")
+    page.goto("/incidents/new/")
+    paste(page, xid.format("new001"))
+    expect(nodes).to_have_value("new001")
+    page.get_by_role("button", name="Log it").click()
+    expect(page.get_by_text("No node is named new001")).to_be_visible()
+    assert "status of 400" in page.troubles.pop()
+
+    page.get_by_label("Paste a log").fill(xid.format("new002"))
+    expect(nodes).to_have_value("new002")
+    nodes.fill("")
+    page.get_by_label("Title").fill("Unblamed")
+    page.get_by_role("button", name="Log it").click()
+
+    stamp = page.get_by_role("button", name="Recovered now")
+    expect(stamp).to_be_visible()
+    (stored,) = site.get("incidents/?q=unblamed").json()["results"]
+    assert (stored["cause"], stored["nodes"]) == ("gpu", [])
+    page.set_viewport_size(PHONE)
+    assert stamp.bounding_box()["height"] >= 44
+
+
 def test_the_resume_point_moves_back_when_a_loss_spike_is_logged(page, site):
     train(site, "spiking", [100, 200, 300], "gpu020")
     resume_point = page.locator("#resume .headline")
@@ -175,18 +201,24 @@ def test_the_planner_follows_its_fields_and_its_sliders(page):
     page.wait_for_function("() => Chart.getChart(document.querySelector('canvas'))")
     assert page.evaluate("Object.keys(Chart.instances).length") == 2
 
+    page.get_by_label("Node MTBF", exact=True).fill("")
+    expect(page.get_by_role("alert").filter(has_text="Node MTBF")).to_be_visible()
+    expect(page.locator("#job-mtbf")).to_have_count(0)
+
 
 def test_an_import_keeps_its_file_after_the_preview(page):
     page.goto("/import/")
-    rows = b"title,occurred_at\nFan failed,2025-01-05 10:00\n"
+    rows = b"title,occurred_at,box\nFan failed,2025-01-05 10:00,old7\n"
     upload = {"name": "faults.csv", "mimeType": "text/csv", "buffer": rows}
     page.get_by_label("File").set_input_files(upload)
 
     page.get_by_role("button", name="Preview").click()
     expect(page.locator("#outcome")).to_contain_text("nothing is stored yet")
+    page.get_by_label("box is read as").select_option("box=nodes")
     page.get_by_role("button", name="Import").click()
 
     expect(page.get_by_role("heading", name="Imported")).to_be_visible()
+    expect(page.locator("#outcome")).to_contain_text("box as nodes")
 
 
 def test_a_term_explains_itself_and_the_map_opens_a_node(page, site):
@@ -204,6 +236,9 @@ def test_among_12_500_nodes_a_quarantined_one_stands_out_and_opens(page):
     page.goto("/add-fleet/")
     page.get_by_label("Name").fill("vast")
     page.get_by_label("Nodes").fill("vast[00001-12500]")
+    page.get_by_role("button", name="Save").click()
+    page.get_by_label("Add vast[00001-12500] to the nodes").check()
+    assert "status of 400" in page.troubles.pop()
     page.get_by_role("button", name="Save").click()
     page.locator("canvas[data-nodes]").wait_for()
     page.goto("/nodes/vast00001/state/?state=quarantined")
@@ -266,4 +301,29 @@ def test_a_form_shows_how_a_time_is_read_before_it_is_saved(page):
 
     expect(page.locator(".field-occurred_at output")).to_contain_text("30 Mar 2024, 21:00:00 JST")
     expect(page.locator(".field-detected_at output")).to_contain_text("a year or in an hour")
-    page.screenshot(path="/tmp/tk/lib_shot.png", full_page=True)  # TEMP
+
+
+def test_a_draft_outlives_a_stamp_and_a_double_tap_saves_once(page, site):
+    incident = site.post("incidents/", {"title": "Drafts", "root_cause": "Old"}).json()["id"]
+    address = f"/incidents/{incident}/"
+    comment = page.get_by_label("Comment", exact=True)
+    page.goto(address)
+    comment.fill("Half a thought")
+    page.locator("form[action$='/stamp/'] button").first.click()
+    expect(page.get_by_text("Your unsaved draft is back")).to_be_visible()
+    expect(comment).to_have_value("Half a thought")
+
+    page.get_by_role("button", name="Add the comment").dblclick()
+    expect(page.locator("#timeline .prose", has_text="Half a thought")).to_have_count(1)
+    page.reload()
+    expect(comment).to_have_value("")
+
+    # A draft from before someone else's edit does not replace that unseen.
+    page.goto(f"{address}edit/")
+    page.get_by_label("Root cause", exact=True).fill("Mine")
+    site.patch(f"incidents/{incident}/", {"root_cause": "Theirs"})
+    page.reload()
+    expect(page.get_by_label("Root cause", exact=True)).to_have_value("Mine")
+    assert page.locator("[name=version]").input_value() != str(
+        site.get(f"incidents/{incident}/").json()["version"]
+    )

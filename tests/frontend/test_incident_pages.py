@@ -113,7 +113,7 @@ def test_two_edits_of_one_field_are_both_seen_before_one_wins(web, incident):
 
     refused = web.post(url, values | {"root_cause": "A switch"})
 
-    assert "Someone changed this to “A cable”" in text_of(refused)
+    assert "What is saved now A cable" in text_of(refused)
     assert Incident.objects.get().root_cause == "A cable"
     web.post(url, Document(refused).form("title"))
     assert Incident.objects.get().root_cause == "A switch"
@@ -137,7 +137,9 @@ def test_evidence_is_attached_whole_or_not_at_all(web, incident):
 def test_merging_takes_a_pasted_address(web, incident):
     other, _ = incidents.create_incident(actor="t", title="The same")
 
-    submit(web, f"{page_of(other)}merge/", "into", into=f"http://testserver{page_of(incident)}")
+    pasted = {"into": f"http://testserver{page_of(incident)}"}
+    shown = web.post(f"{page_of(other)}merge/", pasted).context["shown"]
+    web.post(f"{page_of(other)}merge/", pasted | {"shown": shown})
 
     assert "Merged into Link flaps" in text_of(web.get(page_of(other)))
 

@@ -46,7 +46,7 @@ def test_the_history_is_marked_harmless_and_removable(pages, run_jobs):
 def test_home_lists_what_needs_attention(web, pages):
     labels = [item.label for item in web.get("/").context["attention"]]
 
-    assert labels == ["No worker", "Open incident", "Drill failed", "Short of spares"]
+    assert labels == ["No worker", "Corrupt", "Open incident", "Drill failed", "Short of spares"]
 
 
 def test_home_names_a_run_with_no_safe_checkpoint_unless_it_has_finished(web, pages):

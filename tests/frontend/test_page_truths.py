@@ -84,21 +84,25 @@ def test_a_step_is_spelt_as_in_logs_and_paths(web, pages):
         assert not re.search(r"[Ss]tep \d+,\d{3}", page)
 
 
-def test_a_node_taken_out_by_hand_does_not_belie_the_count_of_those_down(web):
+def test_a_node_taken_out_by_hand_counts_as_down(web):
     fleet = inventory.ensure_fleet("small")
     nodes.set_state(inventory.ensure_nodes(["n1"], fleet)[0], "in_repair", actor="t")
     refresh(fleet)
 
     page = text_of(web.get("/fleets/small/"))
 
-    assert "Down with a fault0" in page and "In repair: 1" in page
+    assert "Down with a fault1" in page and "In repair: 1" in page
 
 
 def test_a_new_fleet_takes_no_node_of_another_however_long_the_list(web):
     inventory.ensure_nodes(["n150"], inventory.ensure_fleet("old"))
+    form = {"fleet": "new", "nodes": "n[1-200]"}
 
-    answer = web.post("/add-fleet/", {"fleet": "new", "nodes": "n[1-200]"})
+    asked = web.post("/add-fleet/", form)
+    agreed = asked.context["form"].fields["make_nodes"].widget.attrs["value"]
+    answer = web.post("/add-fleet/", form | {"make_nodes": agreed})
 
+    assert "No node is named n[1-149,151-200]" in text_of(asked)
     assert "n150 is in the fleet old" in text_of(answer)
     assert not Fleet.objects.filter(name="new").exists()
 

@@ -36,6 +36,13 @@
     if (form.dataset.confirm && !confirm(form.dataset.confirm)) event.preventDefault();
   });
 
+  // A second tap would cancel the first one's answer, which may show a secret only once.
+  on("submit", "form[method=post]", (form, event) => {
+    if (event.defaultPrevented) return;
+    if (event.timeStamp < form.sentAt + 2000) event.preventDefault();
+    else form.sentAt = event.timeStamp;
+  });
+
   // Leaves empty filters out of the URL, which people paste into chats.
   on("formdata", "form[data-filters]", (form, { formData }) => {
     for (const [name, value] of [...formData]) if (value === "") formData.delete(name);
@@ -53,7 +60,8 @@
 
   async function previewTime(field) {
     const text = field.value;
-    const answer = await fetch(`${field.dataset.timePreview}?${new URLSearchParams({ text })}`)
+    const query = new URLSearchParams({ text, ...("until" in field.dataset && { until: 1 }) });
+    const answer = await fetch(`${field.dataset.timePreview}?${query}`)
       .then((response) => response.json())
       .catch(() => ({ valid: true, message: "" }));
     if (field.value !== text) return;
