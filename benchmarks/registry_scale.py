@@ -54,7 +54,7 @@ def fill(database, size, postgres):
         database.commit()
 
 
-def prepare(stack, size, postgres):
+def prepare(stack, size, postgres, fill=fill):
     url = postgres and postgres.create_database()
     directory = Path(stack.enter_context(tempfile.TemporaryDirectory()))
     env = {"TRAINKEEP_REQUESTS_PER_MINUTE": "1000000"} | ({"DATABASE_URL": url} if url else {})

@@ -81,18 +81,22 @@ def build(name, node_count, incident_count):
 
 
 def timed(work, *arguments):
-    began = time.perf_counter()
+    """CPU seconds, which with SQLite include the database's."""
+    began = time.process_time()
     work(*arguments)
-    return time.perf_counter() - began
+    return time.process_time() - began
 
 
 def measure(fleet):
     from registry.models.snapshot import RunSnapshot
+    from registry.reliability.periods import month_of
+    from registry.reliability.report import build_report
     from registry.reliability.snapshots import refresh
 
     RunSnapshot.objects.all().delete()
     cold = timed(refresh, fleet)
-    return cold, timed(refresh, fleet), timed(list, fleet.incidents.all())
+    again, report = timed(refresh, fleet), timed(build_report, fleet, month_of(fleet.created_at, 1))
+    return cold, again, report, timed(list, fleet.incidents.all())
 
 
 def main():
@@ -101,14 +105,18 @@ def main():
         bootstrap.start_django(argparse.Namespace(data_dir=directory))
         from django.db import transaction
 
-        print("  nodes  incidents  from nothing  with old runs kept  the ORM loading the incidents")
+        print(
+            "  nodes  incidents  from nothing  with old runs kept  a report  the ORM loading them"
+        )
         cold = []
         for name, nodes, incidents in (("tenth", 1_250, 10_000), ("full", 12_500, 100_000)):
             with transaction.atomic():
                 fleet = build(name, nodes, incidents)
-            first, again, loading = map(min, zip(*(measure(fleet) for _ in range(2)), strict=True))
+            rounds = [measure(fleet) for _ in range(2)]
+            first, again, report, loading = map(min, zip(*rounds, strict=True))
             cold.append(first)
-            print(f"{nodes:7,}{incidents:11,}{first:12.2f} s{again:18.2f} s{loading:29.2f} s")
+            times = f"{first:12.2f} s{again:18.2f} s{report:8.2f} s{loading:20.2f} s"
+            print(f"{nodes:7,}{incidents:11,}{times}")
     growth = cold[1] / cold[0]
     print(f"Ten times the records take {growth:.1f} times as long.")
     met = cold[1] < TARGET_SECONDS and growth < TARGET_GROWTH

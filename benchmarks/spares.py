@@ -1,13 +1,12 @@
-"""Backtest the spare policies on a fault trace, and on seeded synthetic fleets.
+"""Backtest the daily advice on spares, on a fault trace and on seeded synthetic fleets.
 
     python -m benchmarks.spares fault_trace.json
 
-The recommended policy is the best in hindsight, which flatters it. So the row "chosen daily"
-picks the policy again each morning from the days before alone, as a user of the service would.
+Every pool is set from earlier days alone, by one rule that is the same for every fleet. It was
+chosen on seeds 0 to 4, which are not among these.
 """
 
 import argparse
-import dataclasses
 import sys
 from pathlib import Path
 
@@ -15,45 +14,27 @@ import numpy as np
 
 from tests.client.reliability.fleets import SHAPES, TRACE_END, read_trace, synthetic_faults
 from trainkeep import reliability
-from trainkeep.reliability import DAY, WARM_UP_DAYS, FleetHistory
+from trainkeep.reliability import DAY, FleetHistory
 
 TARGET_POOL = 16.5
 SEEDS = range(100, 110)
-
-
-def chosen_daily(history, until, results):
-    starts = (WARM_UP_DAYS + np.arange(len(results[0].pools))) * DAY
-    days = [history.down.time_at_each(start, min(until, start + DAY)) for start in starts]
-    lengths = np.array([day.sum() for day in days])
-    covered = {
-        result.policy: np.array(
-            [day[: pool + 1].sum() for day, pool in zip(days, result.pools, strict=True)]
-        )
-        for result in results
-    }
-    held = pooled = 0.0
-    for today in range(len(days)):
-        so_far = [
-            dataclasses.replace(
-                result,
-                pools=result.pools[:today],
-                coverage=covered[result.policy][:today].sum() / (today * DAY) if today else None,
-                mean_pool=np.mean(result.pools[:today]) if today else None,
-                today=result.pools[today],
-            )
-            for result in results
-        ]
-        choice = reliability.recommend_policy(so_far)
-        held += covered[choice.policy][today]
-        pooled += choice.today * lengths[today]
-    return held / lengths.sum(), pooled / lengths.sum()
+PEER = "down_plus_poisson_plus_one"
+FLEETS = {
+    "steady": {},
+    **SHAPES,
+    "slow_repairs": {"repair_days": 14},
+    "32_nodes": {"nodes": 32, "rate": 0.15, "repair_days": 5},
+    "4000_nodes": {"nodes": 4000, "rate": 20, "burst": 8},
+}
 
 
 def synthetic(shape, seed):
-    history, until = FleetHistory(synthetic_faults(seed, **SHAPES[shape]), 400), 360 * DAY
-    results = reliability.backtest_spares(history, 0, until)
-    best, fixed = reliability.recommend_policy(results), history.nodes_down(30 * DAY, until).p99
-    return best.coverage, best.mean_pool, fixed, chosen_daily(history, until, results)[0]
+    history = FleetHistory(synthetic_faults(seed, **shape), shape.get("nodes", 400))
+    results = reliability.backtest_spares(history, 0, 360 * DAY)
+    advised = reliability.recommend_policy(results)
+    peer = next(result for result in results if result.policy == PEER)
+    fixed = history.nodes_down(30 * DAY, 360 * DAY).p99
+    return advised.coverage, advised.mean_pool, fixed, peer.coverage, peer.mean_pool
 
 
 def main():
@@ -61,25 +42,23 @@ def main():
     parser.add_argument("trace", type=Path, help="the InfiniteHBD trace of 400 servers")
     history = FleetHistory(read_trace(parser.parse_args().trace), 400)
     results = reliability.backtest_spares(history, 0, TRACE_END)
-    best = reliability.recommend_policy(results)
+    advised = reliability.recommend_policy(results)
     print(f"{'policy':<30}coverage  mean pool")
     for result in results:
-        mark = "  recommended" if result is best else ""
+        mark = "  advised" if result is advised else ""
         print(f"{result.title:<30}{result.coverage:8.2%}{result.mean_pool:11.2f}{mark}")
-    print(
-        "{:<30}{:8.2%}{:11.2f}".format("chosen daily", *chosen_daily(history, TRACE_END, results))
-    )
+    print(f"The fixed reserve for 99% is {history.nodes_down(0, TRACE_END).p99}.")
 
-    met = best.coverage >= 0.99 and best.mean_pool <= TARGET_POOL
-    print(
-        f"\n{len(SEEDS)} fleets each    worst coverage  mean pool  fixed P99  chosen daily (worst)"
-    )
-    for shape in SHAPES:
-        coverage, pool, fixed, daily = np.array([synthetic(shape, seed) for seed in SEEDS]).T
-        met &= coverage.min() >= 0.99
+    met = advised.coverage >= 0.99 and advised.mean_pool <= TARGET_POOL
+    print(f"\n{len(SEEDS)} fleets each  coverage   worst  mean pool  fixed P99  Poisson + 1")
+    for name, shape in FLEETS.items():
+        rows = np.array([synthetic(shape, seed) for seed in SEEDS])
+        coverage, pool, fixed, peer_coverage, peer_pool = rows.mean(axis=0)
+        worst = rows[:, 0].min()
+        met &= worst >= 0.99
         print(
-            f"{shape:<18}{coverage.min():14.2%}{pool.mean():11.1f}{fixed.mean():11.1f}"
-            f"{daily.mean():12.2%} ({daily.min():.2%})"
+            f"{name:<16}{coverage:8.2%}{worst:8.2%}{pool:11.1f}{fixed:11.1f}"
+            f"  {peer_coverage:.2%} with {peer_pool:.1f}"
         )
     print(f"Target: 99%, on the trace with at most {TARGET_POOL}: {'met' if met else 'MISSED'}")
     return 0 if met else 1

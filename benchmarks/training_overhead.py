@@ -4,7 +4,8 @@
 
 The step is real work on one CPU thread, with a batch sized to take 100 ms. Blocks of bare and
 guarded steps alternate. Their difference is mostly noise, so the time spent inside trainkeep is
-also measured directly: on the training thread, and as CPU time of its background threads.
+also measured directly, on the training thread and on its background threads. All times are CPU
+time, so that other work on the machine does not count.
 """
 
 import argparse
@@ -33,11 +34,11 @@ class Stopwatch:
 
     def around(self, function):
         def timed(*args, **kwargs):
-            start = time.perf_counter()
+            start = time.thread_time()
             try:
                 return function(*args, **kwargs)
             finally:
-                self.seconds += time.perf_counter() - start
+                self.seconds += time.thread_time() - start
 
         return timed
 
@@ -52,9 +53,9 @@ def take_step(model, optimizer, batch, clip=False):
 
 
 def timed(function, *args):
-    start = time.perf_counter()
+    start = time.thread_time()
     function(*args)
-    return time.perf_counter() - start
+    return time.thread_time() - start
 
 
 def batch_for_one_step(model, optimizer):
@@ -122,6 +123,7 @@ def main():
                 measure("server stopped", *parts)
         finally:
             server.stop()
+    print(f"load {os.getloadavg()[0]:.1f} on {os.cpu_count()} cores")
     print(f"import trainkeep: {import_time() * 1000:.1f} ms")
 
 

@@ -1,6 +1,7 @@
 """Fixtures that every area shares."""
 
 import contextlib
+import gc
 import os
 
 import pytest
@@ -11,9 +12,11 @@ from rest_framework.test import APIClient
 
 from registry.importers import Options, import_file
 from tests.kb.helpers import ok
-from tests.support import services
+from tests.support import databases, services
+from tests.support.network import PrivateNetwork
 from tests.support.paths import ROOT
 from tests.support.server import Server
+from tests.support.slurm import Slurm
 from trainkeep_site.accounts.tokens import create_token
 from trainkeep_site.core import jobs
 from trainkeep_site.core.models.job import Job, Worker
@@ -141,17 +144,32 @@ def server(start_server):
 
 @pytest.fixture(scope="session")
 def programs():
-    """`programs("weed")` is its path. Where it is missing the test skips, but not in CI."""
+    """`programs("weed")` is its path."""
+    return lambda name: _if_installed(services.find_program, name)
 
-    def find(name):
-        try:
-            return services.find_program(name)
-        except services.NotInstalled as missing:
-            if os.environ.get("TRAINKEEP_TEST_REQUIRE_SERVICES"):
-                raise
-            pytest.skip(str(missing))
 
-    return find
+def _if_installed(find, *arguments):
+    """Where something is missing the test skips, but not in CI."""
+    try:
+        return find(*arguments)
+    except services.NotInstalled as missing:
+        if os.environ.get("TRAINKEEP_TEST_REQUIRE_SERVICES"):
+            raise
+        pytest.skip(str(missing))
+
+
+@pytest.fixture(scope="module")
+def private_network(programs):
+    """Puts the module's tests, and all that they start, in a network that has only loopback."""
+    with contextlib.closing(_if_installed(PrivateNetwork)) as network, network.entered():
+        yield
+
+
+@pytest.fixture(scope="module")
+def slurm(programs, request):
+    """A real Slurm, with the module's SLURM_NODES nodes."""
+    with _if_installed(Slurm, getattr(request.module, "SLURM_NODES", 4)) as cluster:
+        yield cluster
 
 
 def _running(service, programs):
@@ -170,8 +188,9 @@ def redis(programs):
     yield from _running(services.Redis, programs)
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="module")
 def s3_server(programs):
+    """Not for the whole session: now and then a SeaweedFS spins on a core until it is stopped."""
     yield from _running(services.S3, programs)
 
 
@@ -193,6 +212,7 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
+    gc.set_threshold(10_000)  # As the `trainkeep` command does.
     if config.getoption("--postgres"):
         os.environ["TRAINKEEP_TEST_POSTGRES"] = "1"  # For the processes that xdist starts.
 
@@ -209,18 +229,36 @@ def pytest_collection_modifyitems(config, items):
         items[:] = [item for item in items if _uses_database(item)]
 
 
+def pytest_collection_finish():
+    """What is loaded by now stays loaded, and each full collection would spend a second on it."""
+    gc.freeze()
+
+
 def _is_slow(item):
     starts_processes = {"start_server", "programs", "launch", "command", "healthy", "live_server"}
     return item.get_closest_marker("slow") or starts_processes & set(item.fixturenames)
 
 
 def _uses_database(item):
-    return item.get_closest_marker("django_db") or {"db", "transactional_db", "live_server"} & set(
-        item.fixturenames
-    )
+    if "slurm" in item.fixturenames:  # PostgreSQL cannot be reached from Slurm's network.
+        return False
+    if "live_server" in item.fixturenames:  # What a browser does is the same on both databases.
+        return False
+    return item.get_closest_marker("django_db") or {"db", "transactional_db"} & {*item.fixturenames}
 
 
 @pytest.fixture(scope="session")
 def django_db_modify_db_settings(request):
+    database = settings.DATABASES["default"]
     if request.config.getoption("--postgres"):
-        settings.DATABASES["default"]["PORT"] = request.getfixturevalue("postgres").port
+        postgres = request.getfixturevalue("postgres")
+        database["PORT"] = postgres.port
+        databases.new_postgres(postgres, f"test_{database['NAME']}")
+    else:
+        databases.new_sqlite(database["TEST"]["NAME"])
+
+
+@pytest.fixture(scope="session")
+def django_db_keepdb():
+    """Use the migrated copy that was just made."""
+    return True

@@ -11,7 +11,9 @@ from pathlib import Path
 import psutil
 import requests
 
+from tests.support.databases import new_sqlite
 from tests.support.waiting import free_port, wait_until
+from trainkeep_site.data_dir import DATABASE
 
 
 def clean_environment():
@@ -53,6 +55,8 @@ class Server:
             "TRAINKEEP_URL": self.url,
             **(env or {}),
         }
+        if not self.env.get("DATABASE_URL"):
+            new_sqlite(Path(self.env["TRAINKEEP_DATA_DIR"], DATABASE))
         self.token = self.env["TRAINKEEP_TOKEN"] = self.create_token("admin")
         self.process = None
         self._spawned = []
@@ -101,7 +105,8 @@ class Server:
                 env={**self.env, "TRAINKEEP_SUPERVISOR_PID": str(os.getpid()), **(env or {})},
                 stdout=log,
                 stderr=log,
-                start_new_session=True,
+                # Not a new session: Linux would give that a share of the CPU whatever `nice` says.
+                process_group=0,
             )
         self._spawned.append(process)
         return process

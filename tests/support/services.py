@@ -107,9 +107,9 @@ class Postgres(Service):
         with contextlib.suppress(psycopg.OperationalError), psycopg.connect(self.url):
             return True
 
-    def create_database(self):
+    def create_database(self, name=None):
         """The URL of a new, empty database."""
-        name = f"db_{uuid.uuid4().hex}"
+        name = name or f"db_{uuid.uuid4().hex}"
         with psycopg.connect(self.url, autocommit=True) as connection:
             connection.execute(f"CREATE DATABASE {name}")
         return f"{self.url.rpartition('/')[0]}/{name}"
