@@ -326,6 +326,14 @@ def test_a_chat_webhook_that_is_gone_is_not_tried_again(api, receiver, run_jobs,
 
 
 @pytest.mark.slow
+def test_a_discord_message_goes_to_the_thread_in_its_address(api, receiver, run_jobs):
+    add_channel(api, "discord", f"{CHATS['discord'][0]}?thread_id=42")
+    notify("drill_failed", "1", title="Failed")
+    run_jobs()
+    assert urlsplit(receiver.asked[0]).query == "thread_id=42"
+
+
+@pytest.mark.slow
 def test_dingtalk_is_sent_its_signature(api, receiver, run_jobs):
     add_channel(api, "dingtalk", f"{CHATS['dingtalk'][0]}&secret=SEC0a1b")
     notify("drill_failed", "1", title="Failed")

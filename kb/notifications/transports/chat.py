@@ -83,7 +83,12 @@ class Chat(Transport):
         service: Any = apprise.Apprise.instantiate(url, asset=asset)
         # Loading its services changes how the whole process encodes mail. This is the default.
         charset.add_charset("utf-8", charset.SHORTEST, charset.BASE64, "utf-8")
-        if url.startswith("dingtalk:") and service is not None:
+        if service is None:
+            return None
+        if thread := match.groupdict().get("thread"):
+            # Apprise's own option for it would also turn the message into Markdown.
+            service.thread_id = thread
+        if url.startswith("dingtalk:"):
             # Apprise percent-encodes the signature, and then has `requests` do so again.
             sign = service.get_signature
             service.get_signature = lambda: tuple(map(unquote, sign()))
@@ -104,8 +109,8 @@ CHATS = {
     "discord": Chat(
         "Discord",
         "https://discord.com/api/webhooks/ID/TOKEN",
-        r"https://discord(?:app)?\.com/api/webhooks/(\d+)/([\w-]+)/?(\?thread_id=\d+)?",
-        r"discord://\1/\2/\3",
+        r"https://discord(?:app)?\.com/api/webhooks/(\d+)/([\w-]+)/?(?:\?thread_id=(?P<thread>\d+))?",
+        r"discord://\1/\2/",
     ),
     "feishu": Chat(
         "Feishu",
