@@ -154,8 +154,8 @@ LOGGING = {
         "django": {"handlers": [], "level": "NOTSET"},
         # The caller sees a 4xx itself, and one client with a stale token would fill the log.
         "django.request": {"level": "ERROR"},
-        # Below this level it logs webhooks' addresses, which are secrets.
-        "apprise": {"level": "WARNING"},
+        # Below this level they log webhooks' addresses, which are secrets.
+        **dict.fromkeys(("apprise", "urllib3"), {"level": "WARNING"}),
         # Celery would write two lines for each task, and the worker writes its own.
         **dict.fromkeys(
             ("celery.worker.strategy", "celery.app.trace", "botocore"), {"level": "WARNING"}

@@ -8,6 +8,7 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 from urllib.parse import parse_qsl, urlsplit
 
 import pytest
+import requests
 from django.utils import timezone
 from requests.adapters import HTTPAdapter
 
@@ -323,6 +324,19 @@ def test_a_chat_webhook_that_is_gone_is_not_tried_again(api, receiver, run_jobs,
     notify("drill_failed", "1", title="Failed")
     run_jobs()
     assert "404" in Delivery.objects.get(state="failed").error
+
+
+@pytest.mark.slow
+def test_a_chat_tool_that_is_down_does_not_show_its_address(api, run_jobs, monkeypatch, caplog):
+    def refuse(adapter, request, **options):
+        raise requests.ConnectionError(f"Max retries exceeded with url: {request.path_url}")
+
+    monkeypatch.setattr(HTTPAdapter, "send", refuse)
+    add_channel(api, "feishu", "https://open.larksuite.com/open-apis/bot/v2/hook/0a1b-s3cret")
+    notify("drill_failed", "1", title="Failed")
+    run_jobs()
+    error = Delivery.objects.get(state="pending").error
+    assert "ConnectionError" in error and "s3cret" not in error + caplog.text
 
 
 @pytest.mark.slow

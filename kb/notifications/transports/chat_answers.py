@@ -21,7 +21,11 @@ class _Requests:
         return getattr(self._real, name)
 
     def post(self, *arguments: Any, **options: Any) -> Any:
-        answer = self._real.post(*arguments, **options)
+        try:
+            answer = self._real.post(*arguments, **options)
+        except self._real.RequestException as error:
+            # Its message holds the webhook's address, which is a secret, and Apprise may log it.
+            raise self._real.RequestException(type(error).__name__) from None
         if (answers := _answers.get()) is not None:
             answers.append(answer)
         return answer
