@@ -7,6 +7,7 @@ from tests.support.waiting import free_port
 from tests.trainkeep_site.oidc_provider import Provider, new_key
 from trainkeep_site.accounts.models import AuditEntry, User
 from trainkeep_site.accounts.oidc_settings import oidc_settings
+from trainkeep_site.accounts.tokens import create_token
 from trainkeep_site.core.config import environment
 
 
@@ -47,6 +48,22 @@ def test_the_role_follows_the_groups_at_every_sign_in(sign_in):
     assert User.objects.count() == 1
     sign_ins = AuditEntry.objects.filter(actor="ada").order_by("id")
     assert [entry.action for entry in sign_ins] == ["sign_in", "sign_in", "sign_in.failed"]
+
+
+def test_someone_who_has_left_every_group_loses_sessions_and_tokens(sign_in, client):
+    sign_in(groups=["sre"])
+    ada = User.objects.get()
+    client.force_login(ada)
+    for role in ("viewer", "trainer", "oncall"):
+        create_token(name=role, role=role, user=ada, actor="test")
+
+    assert sign_in(groups=[])[1] == "/sign-in/"
+    assert sign_in(groups=["sre"])[0]["role"] == "oncall"
+
+    assert client.get("/api/v1/me/").status_code == 401
+    assert [(t.name, t.needs_rotation) for t in ada.tokens.filter(revoked_at=None)] == [
+        ("trainer", True)
+    ]
 
 
 @pytest.mark.parametrize(

@@ -26,6 +26,7 @@ from trainkeep_site.accounts import audit
 from trainkeep_site.accounts.models import Role, User
 from trainkeep_site.accounts.oidc_settings import Oidc
 from trainkeep_site.accounts.tokens import withdraw_tokens
+from trainkeep_site.accounts.users import end_access
 from trainkeep_site.core.address import client_address
 
 logger = logging.getLogger(__name__)
@@ -102,27 +103,39 @@ def _claims(request: HttpRequest, config: Oidc) -> Mapping[str, Any]:
     return {**more, **claims, config.groups_claim: more.get(config.groups_claim)}
 
 
-@transaction.atomic
 def _user_for(claims: Mapping[str, Any], config: Oidc) -> User:
     identity = f"{config.issuer} {claims['sub']}"
     role = _role_for(claims, config)
-    user = User.objects.filter(oidc_identity=identity).first()
-    if user and not user.is_active:
-        raise PermissionDenied("Your account is disabled.")
+    with transaction.atomic():
+        user = User.objects.filter(oidc_identity=identity).first()
+        if user and not user.is_active:
+            raise PermissionDenied("Your account is disabled.")
+        if user and config.groups:
+            _follow_groups(user, role)
+        if role:
+            return user or _new_user(_preferred_name(claims), role, identity)
+    # After the commit, so that what was withdrawn stays so.
+    raise PermissionDenied("You are in no group that may use trainkeep.")
+
+
+def _new_user(name: str, role: str, identity: str) -> User:
+    # Never joined to a local account by name or address: the provider's users choose those.
+    user = User(username=_free_name(name), role=role, oidc_identity=identity)
+    user.set_unusable_password()
+    user.save()
+    audit.record("oidc", "user.create", user.username, role=role)
+    return user
+
+
+def _follow_groups(user: User, role: str) -> None:
+    """Someone with no role is not disabled, so that joining a group lets them in again."""
     if not role:
-        raise PermissionDenied("You are in no group that may use trainkeep.")
-    if user is None:
-        # Never joined to a local account by name or address: the provider's users choose those.
-        user = User(username=_free_name(_preferred_name(claims)), role=role, oidc_identity=identity)
-        user.set_unusable_password()
-        user.save()
-        audit.record("oidc", "user.create", user.username, role=role)
-    elif config.groups and user.role != role:
+        end_access(user, actor="oidc")
+    if user.role != (role := role or Role.VIEWER):
         user.role = role
         user.save(update_fields=["role"])
         audit.record("oidc", "user.update", user.username, role=role)
         withdraw_tokens(user, actor="oidc")
-    return user
 
 
 def _role_for(claims: Mapping[str, Any], config: Oidc) -> str:

@@ -101,13 +101,13 @@ def person_behind(caller: object) -> User | None:
     return caller if isinstance(caller, User) else None
 
 
-def withdraw_tokens(user: User, *, actor: str) -> None:
-    """Take back the tokens that a user, disabled or given a lower role, may no longer hold.
+def withdraw_tokens(user: User, *, actor: str, has_left: bool = False) -> None:
+    """Take back the tokens above a user's role, or all of them if the user `has_left`.
 
     A trainer's token belongs to the installation, and jobs depend on it. It is only flagged.
     """
     for token in user.tokens.filter(revoked_at=None):
-        if user.is_active and user.has_role(token.role):
+        if not has_left and user.has_role(token.role):
             continue
         if token.role != Role.TRAINER:
             revoke_token(token, actor=actor)

@@ -49,10 +49,7 @@ def create_first_admin() -> str | None:
 def update_user(
     user: User, *, actor: str, role: str | None = None, is_active: bool | None = None
 ) -> User:
-    """Change a role, or switch a user off or on. The last admin stays one.
-
-    Switching off ends the user's sessions and personal tokens for good.
-    """
+    """Change a role, or switch a user off or on. The last admin stays one."""
     admins = list(User.objects.select_for_update().filter(role=Role.ADMIN, is_active=True))
     given = {"role": role, "is_active": is_active}
     changes = {field: value for field, value in given.items() if value is not None}
@@ -63,11 +60,18 @@ def update_user(
         setattr(user, field, value)
     user.full_clean()
     user.save(update_fields=list(changes))
-    if is_active is False:
-        User.objects.filter(pk=user.pk).update(times_disabled=F("times_disabled") + 1)
     audit.record(actor, "user.update", user.username, **changes)
-    withdraw_tokens(user, actor=actor)
+    if user.is_active:
+        withdraw_tokens(user, actor=actor)
+    else:
+        end_access(user, actor=actor)
     return user
+
+
+def end_access(user: User, *, actor: str) -> None:
+    """End the user's sessions and personal tokens for good."""
+    User.objects.filter(pk=user.pk).update(times_disabled=F("times_disabled") + 1)
+    withdraw_tokens(user, actor=actor, has_left=True)
 
 
 def set_password(user: User, password: str, *, actor: str) -> None:
