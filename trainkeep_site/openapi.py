@@ -15,7 +15,7 @@ _ERRORS = {
     403: "The role is too low, or the token is limited to other runs.",
     404: "There is no such record.",
     429: "Too many requests; see Retry-After.",
-    503: "The database is unavailable; try again.",
+    503: "The database is unavailable, and nothing was stored; try again.",
 }
 _WRITE_ERRORS = {
     409: "The request contradicts what is stored.",

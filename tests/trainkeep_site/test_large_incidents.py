@@ -4,7 +4,7 @@ import math
 import sqlite3
 
 import pytest
-from django.db import OperationalError, connection
+from django.db import OperationalError, connection, connections
 from django.test import Client
 
 from benchmarks.large_incident import Visit, visit_all
@@ -105,3 +105,15 @@ def test_a_503_means_that_nothing_was_stored(
     monkeypatch.setattr(fails, go_away)
     answer = api.post("/api/v1/incidents/", {"title": "Crash"})
     assert (answer.status_code, Incident.objects.count()) == (status, stored)
+
+
+@pytest.mark.skipif(connection.vendor != "postgresql", reason="SQLite has no answer to lose.")
+def test_a_commit_whose_answer_is_lost_gives_no_503(transactional_db, api, monkeypatch):
+    def commit_unanswered():
+        connection.connection.commit()
+        raise OperationalError("server closed the connection unexpectedly")
+
+    with monkeypatch.context() as patch:
+        patch.setattr(connections["default"], "_commit", commit_unanswered)
+        answer = api.post("/api/v1/incidents/", {"title": "Crash"})
+    assert (answer.status_code, Incident.objects.count()) == (500, 1)

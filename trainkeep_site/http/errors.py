@@ -14,7 +14,7 @@ from django.views import defaults
 from rest_framework import exceptions
 from rest_framework.response import Response
 
-from trainkeep_site.core.commits import has_stored
+from trainkeep_site.core.commits import may_have_stored
 from trainkeep_site.core.errors import Conflict
 
 logger = logging.getLogger(__name__)
@@ -34,7 +34,7 @@ CODES = {
     503: "unavailable",
 }
 _STORED_UNANSWERED = (
-    "The database went away after some or all of this request was stored. "
+    "The database went away, and some or all of this request may be stored. "
     "Sending it again with the same id stores nothing twice."
 )
 # PostgreSQL's class of error codes.
@@ -75,7 +75,7 @@ def handle(error: Exception, context: dict[str, Any]) -> Response | None:
             return _answer(400, "The request holds a value that cannot be stored, such as a NUL.")
         case _ if _is_outage(error):
             logger.error("the database is unavailable: %s", error)
-            if has_stored(context["request"]):
+            if may_have_stored(context["request"]):
                 return _answer(500, _STORED_UNANSWERED)
             return _answer(503, "The database is unavailable. Try again.", {"Retry-After": "2"})
     return None
@@ -152,7 +152,7 @@ def not_found(request: HttpRequest, exception: Exception) -> HttpResponse:
 def server_error(request: HttpRequest) -> HttpResponse:
     if _is_api(request):
         return JsonResponse(error_body(500, "The server failed; its log says why."), status=500)
-    if _is_outage(sys.exception()) and not has_stored(request):
+    if _is_outage(sys.exception()) and not may_have_stored(request):
         return HttpResponse(render_to_string("503.html"), status=503)
     return defaults.server_error(request)
 
