@@ -1,1 +1,1 @@
-"""REST routes; the `urlpatterns` of every module here are served under /api/v1/."""
+"""The REST routes for accounts, activation and the schema."""

@@ -1,4 +1,4 @@
-"""The routes for accounts, activation and the schema, under /api/v1/."""
+"""Served under /api/v1/."""
 
 from django.urls import path
 

@@ -13,8 +13,8 @@ import psutil
 
 from trainkeep.api.client import Client, route
 from trainkeep.errors import TrainkeepError
+from trainkeep_site.demo.polling import poll
 from trainkeep_site.demo.records import PROGRAM, RECIPE, RUN
-from trainkeep_site.polling import poll
 from trainkeep_site.server.supervisor import TRAINKEEP
 from workers.drills.recipes import inherited_environment
 

@@ -14,7 +14,7 @@ from trainkeep.api.client import Client, route
 from trainkeep.errors import TrainkeepError
 from trainkeep_site.demo.game_day.controls import Controls
 from trainkeep_site.demo.game_day.job import Job, placement
-from trainkeep_site.polling import poll
+from trainkeep_site.demo.polling import poll
 
 FLEET = "game-day"
 _START_SECONDS = 300

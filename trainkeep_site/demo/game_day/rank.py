@@ -101,10 +101,7 @@ def _cut_links() -> None:
 
 
 def _drop_all(connection: socket.socket) -> None:
-    """As with a pulled cable, packets vanish and nobody is told. Elsewhere than Linux, hang up."""
-    if sys.platform != "linux":
-        connection.shutdown(socket.SHUT_RDWR)
-        return
+    """As with a pulled cable, packets vanish and nobody is told."""
     keep_nothing = ctypes.create_string_buffer(struct.pack("HBBI", _BPF_RETURN, 0, 0, 0))
     program = struct.pack("HP", 1, ctypes.addressof(keep_nothing))
     connection.setsockopt(socket.SOL_SOCKET, _SO_ATTACH_FILTER, program)

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from trainkeep.errors import TrainkeepError
-from trainkeep_site.polling import poll
+from trainkeep_site.demo.polling import poll
 from trainkeep_site.server.supervisor import TRAINKEEP
 
 _START_SECONDS = 300

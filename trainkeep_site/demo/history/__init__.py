@@ -25,7 +25,7 @@ def create() -> Fleet:
         lock_history()
         if known := Fleet.objects.filter(name=SYNTHETIC_FLEET).first():
             return known
-        past = quarter.Quarter(random.Random(SEED), timezone.now().replace(microsecond=0))  # noqa: S311
+        past = quarter.Quarter(random.Random(SEED), timezone.now().replace(microsecond=0))
         past.store()
         evening.store(past)
         for run in past.runs.values():
