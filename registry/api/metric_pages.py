@@ -14,6 +14,7 @@ from rest_framework.utils.urls import replace_query_param
 
 from registry.api.checkpoint_serializers import CheckpointSerializer
 from registry.checkpoints.listing import Position, SortedByMetric
+from trainkeep_site.core.address import public_link
 from trainkeep_site.core.api.base import CursorPages
 from trainkeep_site.core.api.fields import MAX_STEP
 
@@ -25,7 +26,7 @@ def sorted_page(request: Request, listed: SortedByMetric) -> Response:
     rows, link = listed[: size + 1], None
     if len(rows) > size:
         cursor = "_".join(map(str, listed.position_of(rows[size - 1])))
-        link = replace_query_param(request.build_absolute_uri(), "cursor", cursor)
+        link = replace_query_param(public_link(request.get_full_path()), "cursor", cursor)
     return Response({"results": CheckpointSerializer(rows[:size], many=True).data, "next": link})
 
 

@@ -21,6 +21,7 @@ def listed(story):
         while link:
             page = story.api.get(link).json()
             found, link = found + [row["step"] for row in page["results"]], page["next"]
+            assert not link or link.startswith("http://127.0.0.1:8000/api/v1/checkpoints/?")
         return found
 
     return steps

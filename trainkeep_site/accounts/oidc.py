@@ -27,7 +27,7 @@ from trainkeep_site.accounts.models import Role, User
 from trainkeep_site.accounts.oidc_settings import Oidc
 from trainkeep_site.accounts.tokens import withdraw_tokens
 from trainkeep_site.accounts.users import end_access
-from trainkeep_site.core.address import client_address
+from trainkeep_site.core.address import client_address, public_link
 
 logger = logging.getLogger(__name__)
 
@@ -40,7 +40,7 @@ def start(request: HttpRequest) -> HttpResponse:
     provider = _provider(_config())
     request.session["oidc_next"] = request.GET.get("next", "")[:2000]
     try:
-        return provider.authorize_redirect(request, settings.PUBLIC_URL + reverse("oidc-finish"))
+        return provider.authorize_redirect(request, public_link(reverse("oidc-finish")))
     except _PROVIDER_FAULTS as error:
         logger.error("cannot reach the OIDC provider: %r", error)
         return _back(request, "The sign-on provider cannot be reached.")

@@ -12,4 +12,4 @@ def client_address(request: HttpRequest) -> str:
 
 def public_link(path: str) -> str:
     """The address of one of our paths. Never built from `Host`, which the caller chooses."""
-    return f"{settings.PUBLIC_URL.rstrip('/')}{path}"
+    return f"{settings.PUBLIC_URL}{path}"
