@@ -104,7 +104,7 @@ def test_node_commands_run_in_order_without_a_shell_or_secrets(
     calls, script = tmp_path / "calls", tmp_path / "scontrol.py"
     script.write_text(
         "import json, os, sys\n"
-        "call = [*sys.argv[1:], os.getenv('TRAINKEEP_TOKEN')]\n"
+        "call = [*sys.argv[1:], os.getenv('TRAINKEEP_TOKEN') or os.getenv('S3_SECRET_KEY')]\n"
         f"print(json.dumps(call), file=open({str(calls)!r}, 'a'))"
     )
     configure(f"""
@@ -114,6 +114,7 @@ def test_node_commands_run_in_order_without_a_shell_or_secrets(
         reserve = ["{sys.executable}", "{script}", "reserve", "{{node}}"]
     """)
     monkeypatch.setenv("TRAINKEEP_TOKEN", "secret")
+    monkeypatch.setenv("S3_SECRET_KEY", "secret")  # From the Compose stack's .env.
     log_incident("-bad; $(echo {node})", cause="sdc", nodes=["gpu1"])
     assign(api, "gpu1", "in_repair")
     assign(api, "gpu1", "in_service")

@@ -16,7 +16,7 @@ from trainkeep_site.core.config import ConfigError, config
 TIME_LIMIT_SECONDS = 60
 _OUTPUT_BYTES = 4_000
 _PLACEHOLDER = re.compile(r"\{(\w+)\}")
-_SERVER_SECRETS = ("TRAINKEEP_", "DATABASE_", "REDIS_", "AWS_", "PG", "POSTGRES_")
+_SERVER_SECRETS = ("TRAINKEEP_", "DATABASE_", "REDIS_", "AWS_", "S3_", "PG", "POSTGRES_")
 
 
 def run_configured(
