@@ -156,6 +156,10 @@ def is_moment(tensor: Summary) -> bool:
     return role_of(tensor.name, len(tensor.shape)) in MOMENTS and math.prod(tensor.shape) > 1
 
 
+def is_average(moment: Summary) -> bool:
+    return moment.name.endswith((".momentum_buffer", ".exp_avg"))
+
+
 def judge_restarts(profile: Profile, baseline: Profile, has_advanced: bool) -> Iterator[Finding]:
     """An optimizer counts from zero again, while the step or another optimizer has gone on."""
     now, before = profile.get("optimizers", {}), baseline.get("optimizers", {})

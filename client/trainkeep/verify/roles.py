@@ -23,6 +23,7 @@ class Role(Enum):
 
 
 MOMENTS = (Role.MOMENTUM, Role.SQUARES)
+TRAINED = (Role.WEIGHT, Role.UNNAMED)
 
 
 def optimizer_of(name: str) -> str:

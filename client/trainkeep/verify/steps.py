@@ -38,6 +38,10 @@ def counters_of(scans: Sequence[FileResult]) -> Counters:
     )
 
 
+def advance(now: int | None, then: int | None) -> int | None:
+    return None if now is None or then is None else now - then
+
+
 def judge_steps(scans: Sequence[FileResult]) -> Iterator[Finding]:
     saves: dict[tuple[str, bool], list[FileResult]] = defaultdict(list)
     for scan in scans:

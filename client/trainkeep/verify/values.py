@@ -8,7 +8,7 @@ from trainkeep.formats.dtypes import is_float
 from trainkeep.verify.file_result import NO_DATA, FileResult, TensorStats
 from trainkeep.verify.numbers import EXTREME
 from trainkeep.verify.report import Finding, error, note
-from trainkeep.verify.roles import Role, Roles, role_of
+from trainkeep.verify.roles import TRAINED, Role, Roles, role_of
 
 _ABSURD = 1e30  # Where flipping the top exponent bit takes any ordinary value.
 _OUTLIER_RATIO = 1e15
@@ -125,7 +125,7 @@ def _placeholder(scan: FileResult, tensor: TensorStats) -> Iterator[Finding]:
         problem = "It has the shape [0] in a file that should contain a whole model."
     else:
         return
-    if role_of(tensor.name, len(tensor.shape)) in (Role.WEIGHT, Role.UNNAMED):
+    if role_of(tensor.name, len(tensor.shape)) in TRAINED:
         yield error("placeholder_tensor", scan.path, problem, tensor.name)
 
 
