@@ -79,7 +79,12 @@ class FileRecord:
 @dataclass(frozen=True)
 class Manifest:
     files: list[FileRecord]
-    metadata: dict[str, Any]  # The writer's own notes; `step` is the one that trainkeep reads.
+    metadata: dict[str, Any]  # The writer's own notes.
+
+    @property
+    def step(self) -> int | None:
+        step = self.metadata.get("step")
+        return step if type(step) is int else None
 
 
 def is_checkpoint_file(path: str) -> bool:

@@ -143,9 +143,9 @@ def read_figures(line: str) -> Figures | None:
 def read_numerics(line: str, figures: Figures) -> tuple[float | None, float | None]:
     """Return the true loss and gradient norm of a line with these figures, as far as it tells."""
     text = _plain(line.rstrip().rpartition("\r")[2][:_MAX_LENGTH].lower())
-    loss, norm = figures.loss, _value(_GRAD_NORM, text)
+    loss, norm = figures.loss, number_in(_GRAD_NORM, text)
     is_norm_finite = norm is None or math.isfinite(norm)
-    if _value(_LOSS_SCALE, text) not in (None, 1) and not is_norm_finite:
+    if number_in(_LOSS_SCALE, text) not in (None, 1) and not is_norm_finite:
         norm, is_norm_finite = None, True  # The scaler skips that update, and lowers its scale.
     # Megatron leaves out a loss that is NaN, and writes 0 if it has skipped all of the updates.
     if (counts := _SKIPPED.search(text)) and (loss is None or (loss == 0 and int(counts[1]))):
@@ -167,7 +167,7 @@ def _read(part: str) -> Figures | None:
     text = _plain(text)
     if _SETTINGS.search(text):
         return None
-    loss = _value(_LOSS, text) if "loss" in text else None
+    loss = number_in(_LOSS, text) if "loss" in text else None
     bar = _BAR.search(text) if " [" in text else None
     return _from_bar(bar, text, loss) if bar else _from_message(text, loss)
 
@@ -180,7 +180,7 @@ def _from_bar(bar: re.Match[str], text: str, loss: float | None) -> Figures | No
         return None
     total = int(bar["total"]) if (bar["total"] or "").isdecimal() else None
     seconds = _step_seconds(text) if _STEP_UNITS.fullmatch(unit) or not unit else None
-    epoch = _value(_EPOCH, name)
+    epoch = number_in(_EPOCH, name)
     if stated := _GLOBAL_STEP.search(text):
         step = int(stated["step"])
     elif total and (lightning := _LIGHTNING_EPOCH.search(name)):
@@ -198,12 +198,14 @@ def _from_message(text: str, loss: float | None) -> Figures | None:
         return None
     if _FAILURE.search(text if loss is None else subject):
         return None
-    seconds, rate = _step_seconds(text), _value(_RATE, text)
+    seconds, rate = _step_seconds(text), number_in(_RATE, text)
     if loss is None and seconds is None and rate is None and not _stands_alone(counter, text):
         return None
     step = int(counter["step"]) if counter else None
     total = int(counter["total"]) if counter and counter["total"] else None
-    return Figures(step, loss, seconds, total, _whole(_value(_EPOCH, text)), rate, from_bar=False)
+    return Figures(
+        step, loss, seconds, total, _whole(number_in(_EPOCH, text)), rate, from_bar=False
+    )
 
 
 def _stands_alone(counter: re.Match[str] | None, text: str) -> bool:
@@ -221,11 +223,11 @@ def _step_seconds(text: str) -> float | None:
     if match := _STEP_TIME.search(text):
         value = float(match[match.lastindex or 0])
         return value / 1000 if _MILLISECONDS.search(match[0]) else value
-    rate = _value(_STEP_RATE, text)
+    rate = number_in(_STEP_RATE, text)
     return 1 / rate if rate else None
 
 
-def _value(expression: re.Pattern[str], text: str) -> float | None:
+def number_in(expression: re.Pattern[str], text: str) -> float | None:
     match = expression.search(text)
     return float(match[match.lastindex or 0]) if match else None
 

@@ -9,6 +9,7 @@ from statistics import median
 from trainkeep.diagnose.lines import Line
 from trainkeep.diagnose.loss_trends import loss_trends
 from trainkeep.diagnose.outliers import Finding, compare_peers
+from trainkeep.diagnose.progress import number_in
 from trainkeep.diagnose.series import Reading, Series, lasting_rise, latest_run
 from trainkeep.diagnose.signatures import Signature
 
@@ -163,7 +164,7 @@ def _stated_slowdown(lines: Sequence[Line], start: int, readings: list[Reading])
     for position, text, figures in reversed(readings):
         time, rate = figures.step_seconds, figures.rate
         if time or rate:
-            usual = None if time and rate else _value(_USUAL, text)
+            usual = None if time and rate else number_in(_USUAL, text)
             slower = usual and (usual > 1.3 * rate if rate else (time or 0) > 1.3 * usual)
             return position if slower else None
     return None
@@ -195,7 +196,9 @@ def _slight_slowdown(readings: list[Reading]) -> int | None:
 def _unnamed_paces(readings: list[Reading]) -> Series:
     """The pace of steps that state none: from a bare `time`, or else from their time stamps."""
     steps = [one for one in readings if one.figures.loss is not None]
-    times = [(at, time) for at, text, _ in steps if (time := _value(_SOME_TIME, text)) is not None]
+    times = [
+        (at, time) for at, text, _ in steps if (time := number_in(_SOME_TIME, text)) is not None
+    ]
     if any(later < earlier for (_, earlier), (_, later) in pairwise(times)):
         return times
     marks: dict[int, tuple[int, float]] = {}
@@ -227,12 +230,7 @@ def _standstill(lines: Sequence[Line]) -> Iterator[Finding]:
         yield Finding(first, _STILL)
 
 
-def _value(expression: re.Pattern[str], text: str) -> float | None:
-    match = expression.search(text)
-    return float(match[match.lastindex or 0]) if match else None
-
-
 def _data_share(text: str, step_time: float | None) -> float | None:
-    wait, total = _value(_DATA_WAIT, text), _value(_ANY_TIME, text) or step_time
+    wait, total = number_in(_DATA_WAIT, text), number_in(_ANY_TIME, text) or step_time
     # A wait far above the total is in another unit, or is no time at all.
     return wait / total if wait is not None and total and wait < 30 * total else None

@@ -90,8 +90,8 @@ def _step(
             manifest = read_manifest(open_location(f"{location.uri}/{candidate.path}"))
         except ManifestError:
             manifest = None
-        if manifest and type(step := manifest.metadata.get("step")) is int:
-            return step
+        if manifest and manifest.step is not None:
+            return manifest.step
     counters = counters_of(scans)
     if counters.step is not None:
         return counters.step

@@ -2,7 +2,7 @@
 
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -42,11 +42,6 @@ class Reader(ABC):
         buffer = bytearray(max(0, min(length, self.size - offset)))
         self.read_into(offset, memoryview(buffer))
         return bytes(buffer)
-
-    def chunks(self, offset: int = 0, length: int | None = None) -> Iterator[bytes]:
-        end = self.size if length is None else min(self.size, offset + length)
-        for start in range(offset, end, self.chunk_size):
-            yield self.read(start, min(self.chunk_size, end - start))
 
     def views(self) -> Iterator[memoryview]:
         """The whole file without a copy: each piece is overwritten by the next."""
@@ -121,23 +116,15 @@ class Location(ABC):
             self._limiter.acquire(size)
 
     def copy_to(
-        self,
-        directory: str | os.PathLike[str],
-        paths: Iterable[str] | None = None,
-        progress: Callable[[int], object] | None = None,
+        self, directory: str | os.PathLike[str], paths: Iterable[str] | None = None
     ) -> Path:
-        """Copy files into a local directory, and return the local path of this location.
-
-        `progress` is given the size of each piece, and may raise to stop.
-        """
+        """Copy files into a local directory, and return the local path of this location."""
         for path in [info.path for info in self.files()] if paths is None else paths:
             target = Path(directory, check_relative(path))
             target.parent.mkdir(parents=True, exist_ok=True)
             with self.open(path) as reader, target.open("wb") as copy:
-                for chunk in reader.chunks():
-                    copy.write(chunk)
-                    if progress:
-                        progress(len(chunk))
+                for piece in reader.views():
+                    copy.write(piece)
                 reader.check_unchanged()
         return Path(directory, self.name) if self.is_file else Path(directory)
 

@@ -3,7 +3,7 @@
 import posixpath
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice, pairwise, product
 from operator import itemgetter
@@ -23,6 +23,7 @@ _DEEPSPEED_MODEL = re.compile(r"(?:zero_pp_rank_(\d+)_)?mp_rank_(\d+)_model_stat
 _DEEPSPEED_EXPERT = re.compile(r"layer_(\d{1,4})_expert_(\d{1,5})_mp_rank_00_model_states\.pt")
 _MEGATRON_RANK = re.compile(r"mp_rank_(\d+)(?:_(\d+))?(?:_(\d+))?/model_(optim_)?rng\.pt")
 _WHOLE_MODEL = r"(model\.safetensors|pytorch_model\.bin)(\.index\.json)?"
+TRAINERS_NAME = re.compile(r"checkpoint-\d+")
 NOT_WEIGHTS = re.compile(
     r"optimizer|scheduler|scaler|sampler|rng_state|random_states|training_args|custom_checkpoint"
     r"|dl_state_dict"
@@ -51,7 +52,7 @@ class Directory:
         values = [scan.facts.settings.get(key) for scan in self.scans.values()]
         return min(_MAX_RANKS, max((v for v in values if isinstance(v, int)), default=0))
 
-    def require(self, names: Iterator[str], code: str, message: str) -> Iterator[Finding]:
+    def require(self, names: Iterable[str], code: str, message: str) -> Iterator[Finding]:
         absent = (name for name in names if name not in self.present)
         for name in islice(absent, _MOST_NAMED):
             yield error(code, self.place(name), message)
@@ -103,7 +104,7 @@ def _indexes(directory: Directory) -> Iterator[Finding]:
             if not any(shard.startswith(("/", "..")) for shard in shards):
                 yield note("unused_index", index.path, message)
                 continue
-        yield from directory.require(iter(sorted(shards)), "missing_shard", f"{name} names it.")
+        yield from directory.require(sorted(shards), "missing_shard", f"{name} names it.")
         series = {(match[1], match[3]) for match in map(_SHARD.fullmatch, shards) if match}
         siblings = {m[0] for m in directory.matching(_SHARD) if (m[1], m[3]) in series}
         for shard in sorted(shards.keys() | siblings):
@@ -143,7 +144,7 @@ def _shard_series(directory: Directory) -> Iterator[Finding]:
 def _dcp(directory: Directory) -> Iterator[Finding]:
     for match in directory.matching(METADATA_NAME):
         needs = directory.scans[match[0]].facts.needs
-        yield from directory.require(iter(needs), "missing_shard", f"{match[0]} refers to it.")
+        yield from directory.require(needs, "missing_shard", f"{match[0]} refers to it.")
     if ".metadata" in directory.present:
         return
     ranks = {int(match[1]) for match in directory.matching(r"__(\d{1,5})_\d+\.distcp")}
@@ -177,11 +178,11 @@ def _hugging_face(directory: Directory) -> Iterator[Finding]:
         message = "The files that go with a model are here, but its weights are not."
         yield error("missing_weights", directory.place("model.safetensors"), message)
     if directory.matching(r"adapter_model\.(safetensors|bin)"):
-        names = iter(["adapter_config.json"])
+        names = ["adapter_config.json"]
         yield from directory.require(names, "missing_file", "The adapter cannot load without it.")
 
     if "generation_config.json" in scans and directory.has(_WHOLE_MODEL):
-        names = iter(["config.json"])
+        names = ["config.json"]
         yield from directory.require(names, "missing_file", "The model cannot load without it.")
 
     # A model-only save writes none of these, and any other writes them all.
@@ -192,13 +193,13 @@ def _hugging_face(directory: Directory) -> Iterator[Finding]:
         message = f"{implying[-1][0]} is here, so this was not a model-only save."
         yield error("missing_optimizer", directory.place(name), message)
     if is_trainer and "optimizer.pt" in scans:
-        names = iter(["scheduler.pt"])
+        names = ["scheduler.pt"]
         message = "Trainer restores optimizer.pt only together with it."
         yield from directory.require(names, "missing_scheduler", message)
     # `save_model` also writes training_args.bin and no state, but not under this name.
-    is_cut_off = directory.lacks_trainer_state and re.fullmatch(r"checkpoint-\d+", directory.name)
+    is_cut_off = directory.lacks_trainer_state and TRAINERS_NAME.fullmatch(directory.name)
     if is_trainer or is_cut_off:
-        names = iter(["trainer_state.json"])
+        names = ["trainer_state.json"]
         yield from directory.require(names, "missing_file", "Trainer cannot resume without it.")
 
 
@@ -246,7 +247,7 @@ def _universal(directory: Directory) -> Iterator[Finding]:
         states = ("fp32", "exp_avg", "exp_avg_sq") if "exp_avg" in match[2] else ("fp32",)
         names += [f"zero/{match[1]}/{state}.pt" for state in states]
     message = "DeepSpeed's universal format needs it beside the other files."
-    yield from directory.require(iter(dict.fromkeys(names)), "missing_shard", message)
+    yield from directory.require(dict.fromkeys(names), "missing_shard", message)
 
 
 def _experts(directory: Directory) -> Iterator[Finding]:
@@ -269,7 +270,7 @@ def _megatron_commit(directory: Directory) -> Iterator[Finding]:
     has_begun = megatron.COMMON_FILE in own and (is_megatrons or directory.name.startswith("iter_"))
     if has_begun or (".metadata" in own and is_megatrons):
         message = "Megatron writes it last, and cannot load the checkpoint without it."
-        yield from directory.require(iter([megatron.COMMIT_FILE]), "missing_metadata", message)
+        yield from directory.require([megatron.COMMIT_FILE], "missing_metadata", message)
 
 
 def _megatron_ranks(directory: Directory) -> Iterator[Finding]:
@@ -312,12 +313,12 @@ def _orbax(directory: Directory) -> Iterator[Finding]:
             )
     if tree:
         message = "The arrays cannot be found without it."
-        yield from directory.require(iter(tree.facts.needs), "missing_index", message)
+        yield from directory.require(tree.facts.needs, "missing_index", message)
         if tree.facts.needs and not directory.has(orbax.DATA_FILE.pattern):
             yield error("missing_shard", directory.place("d"), "None of the arrays' data is here.")
     elif directory.has(r"_sharding|array_metadatas/.*") and "checkpoint" not in directory.present:
         message = "It names the arrays."  # Early releases did so in a file called `checkpoint`.
-        yield from directory.require(iter([orbax.TREE_FILE]), "missing_metadata", message)
+        yield from directory.require([orbax.TREE_FILE], "missing_metadata", message)
 
 
 def _ranks(directory: Directory) -> Iterator[Finding]:

@@ -107,7 +107,7 @@ def _contradiction(tensor: TensorStats, settings: Mapping[str, Any]) -> str | No
 
 
 def _are_whole(files: Sequence[FileResult]) -> bool:
-    is_read = all(scan.digest and not scan.findings for scan in files)
+    is_read = all(scan.is_clean for scan in files)
     shard_counts = {int(m[1]) for scan in files if (m := re.search(r"-of-(\d+)", scan.name))}
     return bool(files) and is_read and shard_counts <= {len(files)}
 

@@ -81,6 +81,11 @@ class FileResult:
     def is_damaged(self) -> bool:
         return any(finding.severity == "error" for finding in self.findings)
 
+    @property
+    def is_clean(self) -> bool:
+        """It was read to its end, and has no finding of any kind."""
+        return bool(self.digest) and not self.findings
+
     def to_dict(self) -> dict[str, Any]:
         findings = [finding.to_dict() for finding in self.findings]
         return {**vars(self), "scan": _VERSION, "findings": findings, "facts": vars(self.facts)}

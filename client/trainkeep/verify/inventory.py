@@ -59,8 +59,7 @@ class Inventory:
             return
         if manifest:
             self.expected = {record.path: record for record in manifest.files}
-            step = manifest.metadata.get("step")
-            self.step = step if type(step) is int else None
+            self.step = manifest.step
 
     def _follow_pointers(self) -> None:
         """DeepSpeed and Megatron resume from the directory that such a file names."""

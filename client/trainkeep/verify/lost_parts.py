@@ -7,6 +7,7 @@ from pathlib import Path
 from trainkeep.formats.detect import holds_data
 from trainkeep.formats.dtypes import is_float
 from trainkeep.storage.uris import is_s3
+from trainkeep.verify.completeness import TRAINERS_NAME
 from trainkeep.verify.file_result import FileResult, TensorStats
 from trainkeep.verify.inventory import Inventory
 from trainkeep.verify.profiles import Profile
@@ -18,7 +19,6 @@ _ONE_PART = re.compile(r"rank|shard|-of-\d|\.distcp$")
 _IN_STATE = re.compile(r"(^|\.)state\.")
 # Beside these, other checks know which file the weights should be in.
 _IMPLIES_WEIGHTS = re.compile(r"(adapter_)?config\.json|trainer_state\.json|random_states_.*")
-_TRAINERS_NAME = re.compile(r"checkpoint-\d+")
 _PRETRAINED = re.compile(r"(pytorch_|adapter_)?model(-\d+-of-\d+)?\.(safetensors|bin)")
 _LORA_HALF = re.compile(r"(.*?)lora[_.](?:embedding_)?(?:(a|down)|b|up)\d*(\..*)?", re.IGNORECASE)
 
@@ -26,7 +26,7 @@ _LORA_HALF = re.compile(r"(.*?)lora[_.](?:embedding_)?(?:(a|down)|b|up)\d*(\..*)
 def judge_lost_parts(
     inventory: Inventory, scans: Sequence[FileResult], baseline: Profile | None
 ) -> Iterator[Finding]:
-    if not all(scan.digest and not scan.findings for scan in scans):
+    if not all(scan.is_clean for scan in scans):
         return
     location = inventory.location
     is_dcp = any(scan.format == "dcp_metadata" for scan in scans)
@@ -36,7 +36,7 @@ def judge_lost_parts(
         yield from _no_weights(inventory, scans)
         yield from _no_optimizer(scans)
         yield from _half_an_adapter(scans)
-    if _TRAINERS_NAME.fullmatch(location.name) and not location.is_file:
+    if TRAINERS_NAME.fullmatch(location.name) and not location.is_file:
         yield from _trainers_save(inventory, scans, baseline)
 
 

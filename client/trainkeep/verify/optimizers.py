@@ -22,7 +22,7 @@ _IN_STATE = re.compile(r"(^|\.)state\.|exp_avg")
 
 
 def judge_state(scans: Sequence[FileResult]) -> Iterator[Finding]:
-    if all(scan.digest and not scan.findings for scan in scans):
+    if all(scan.is_clean for scan in scans):
         yield from _judge_empty_state(scans)
         yield from _judge_adams_moments(scans)
         yield from _judge_moment_sizes(scans)
