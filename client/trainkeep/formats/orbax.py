@@ -4,7 +4,6 @@ The arrays count as the contents of `_METADATA`. They are read only where tensor
 """
 
 import math
-import os
 import posixpath
 import re
 from collections.abc import Iterator
@@ -85,6 +84,11 @@ class _Store:
         self._context = tensorstore.Context({"cache_pool": {"total_bytes_limit": 16 << 20}})
         self._layout, self._directory, self._metadata = layout, directory, metadata
         directory.require_confined()  # tensorstore would follow a link anywhere.
+        self._base: dict[str, Any] = {"driver": "file", "path": directory.uri + "/"}
+        if is_s3(directory.uri):
+            from trainkeep.formats.orbax_s3 import kvstore_for
+
+            self._base = kvstore_for(directory.uri, owner=self)
         is_told = "use_ocdbt" in metadata
         self._is_ocdbt = (
             metadata["use_ocdbt"]
@@ -94,7 +98,7 @@ class _Store:
 
     def open(self, name: str) -> Any:
         """Returns a future, so that many arrays open side by side."""
-        base = _address(self._directory.uri)
+        base = self._base
         place = {"driver": "ocdbt", "base": base, "path": name}
         spec = {
             "driver": "zarr3" if self._metadata.get("use_zarr3") else "zarr",
@@ -133,20 +137,6 @@ def _slabs(array: Any) -> Iterator[Any]:
     rows = chunk_rows * max(1, _SLAB_BYTES // (chunk_rows * row_bytes))
     for start in range(0, array.shape[0], rows):
         yield array[start : min(start + rows, array.shape[0])]
-
-
-def _address(uri: str) -> dict[str, Any]:
-    if not is_s3(uri):
-        return {"driver": "file", "path": uri + "/"}
-    bucket, _, prefix = uri.removeprefix("s3://").partition("/")
-    address: dict[str, Any] = {"driver": "s3", "bucket": bucket, "path": f"{prefix}/".lstrip("/")}
-    if endpoint := os.environ.get("AWS_ENDPOINT_URL_S3") or os.environ.get("AWS_ENDPOINT_URL"):
-        address["endpoint"] = endpoint
-    if region := os.environ.get("AWS_REGION") or os.environ.get("AWS_DEFAULT_REGION"):
-        address["aws_region"] = region
-    if "AWS_ACCESS_KEY_ID" in os.environ:
-        address["aws_credentials"] = {"type": "environment"}
-    return address
 
 
 @contextmanager

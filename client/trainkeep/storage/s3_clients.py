@@ -31,15 +31,24 @@ _client_lock = threading.Lock()
 
 def client_for(uri: str, patience: float = 0) -> Any:
     """With `patience`, each request is tried for that many seconds through throttling or outage."""
-    settings = tuple(sorted(item for item in os.environ.items() if item[0].startswith("AWS_")))
     store = store_of(uri)
     with _client_lock:  # Clients are safe to share between threads; making one is not.
-        return _make_client(store, patience, settings, os.getpid())
+        return _make_client(store, patience, *_cache_key())
+
+
+def session_for(uri: str) -> Any:
+    with _client_lock:
+        return _make_session(store_of(uri), *_cache_key())
+
+
+def _cache_key() -> tuple[object, ...]:
+    """The process is part of the key, since sockets must not be shared across a fork."""
+    settings = tuple(sorted(item for item in os.environ.items() if item[0].startswith("AWS_")))
+    return settings, os.getpid()
 
 
 @lru_cache(maxsize=32)
 def _make_client(store: Store, patience: float, *cache_key: object) -> Any:
-    """The process is part of the key, since sockets must not be shared across a fork."""
     retries: dict[str, Any] = {"mode": "standard"} | ({"total_max_attempts": 1} if patience else {})
     config = Config(connect_timeout=5, read_timeout=60, max_pool_connections=32, retries=retries)
     if store.profile:  # Or AWS_ENDPOINT_URL would send its requests to the other store.

@@ -185,6 +185,17 @@ def test_orbax_arrays_are_read_from_s3(s3, tmp_path):
     assert alarms_at(uri) == [("nan", "params.dense.kernel")]
 
 
+def test_orbax_arrays_are_read_from_their_own_store(s3, configure, monkeypatch, tmp_path):
+    uri = s3.upload(orbax_saves(tmp_path) / "damaged/nan", "own-store/nan")
+    monkeypatch.setenv("AWS_ENDPOINT_URL", f"{s3.url}/elsewhere")
+    monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "not-this-one")
+    configure(
+        f'[stores."s3://{s3.bucket}/own-store"]\nendpoint_url = "{s3.url}"\n'
+        'access_key_id = "test"\nsecret_access_key = "testsecret"\n'
+    )
+    assert alarms_at(uri) == [("nan", "params.dense.kernel")]
+
+
 def test_s3_objects_are_copied_pinned_to_a_version_and_deleted(s3, tmp_path):
     path = save(Training().run(2).state(), tmp_path / "source")
     location = open_location(s3.upload(path, "single/state.pt"))
