@@ -17,6 +17,8 @@ _KEPT = (
 )  # fmt: skip
 # With one of these, a model's other settings no longer give the shapes of its weights.
 _CHANGES_SHAPES = ("auto_map", "pruned_heads", "quantization_config", "rank_pattern", "use_bdlora")
+# Transformers and PEFT write these, and load them as strict JSON.
+_STRICT_CONFIGURATIONS = ("adapter_", "generation_", "preprocessor_", "processor_", "tokenizer_")
 
 
 def load_json(file: Reader) -> Any:
@@ -24,6 +26,15 @@ def load_json(file: Reader) -> Any:
         return json.loads(file.read(0, _MAX_INDEX))
     except ValueError as error:
         raise Malformed("bad_json", f"It is not valid JSON ({error!s:.120}).") from error
+
+
+def _may_be_a_dialect(file: Reader) -> bool:
+    """Whether it is a whole configuration that may hold comments, as DeepSpeed's may."""
+    name = file.info.path.rpartition("/")[2]
+    if not name.endswith("_config.json") or name.startswith(_STRICT_CONFIGURATIONS):
+        return False
+    text = file.read(0, _MAX_JSON)
+    return b"\0" not in text and 0 < text.count(b"{") == text.count(b"}")
 
 
 def read_json(layout: FileLayout, file: Reader) -> None:
@@ -34,7 +45,13 @@ def read_json(layout: FileLayout, file: Reader) -> None:
         if is_index:
             raise Malformed("not_inspected", "This index is too large to read.")
         return
-    content = load_json(file)
+    try:
+        content = load_json(file)
+    except Malformed:
+        if not _may_be_a_dialect(file):
+            raise
+        layout.format = "bytes"
+        return
     if not isinstance(content, dict):
         return
     if is_index and "weight_map" in content:

@@ -125,3 +125,17 @@ def test_a_lone_negative_infinity_is_damage_in_a_learnt_factor(check):
     model = {name: torch.tensor(-INF) for name in learnt + meant}
     model |= {"fc.weight": torch.ones(2, 2), "head.logit_bias": torch.tensor([0.5, -INF])}
     assert alarms(check(model)) == [("inf", name) for name in learnt]
+
+
+@pytest.mark.parametrize(
+    ("name", "end", "is_sound"),
+    [
+        ("ds_config.json", "}", True),
+        ("ds_config.json", "", False),
+        ("tokenizer_config.json", "}", False),
+    ],
+)
+def test_a_whole_configuration_may_hold_comments(tmp_path, name, end, is_sound):
+    save(small_net().state_dict(), tmp_path)
+    (tmp_path / name).write_text('{\n  // ZeRO\n  "zero_optimization": {"stage": 2},\n' + end)
+    assert alarms_at(tmp_path) == ([] if is_sound else [("bad_json", name)])
