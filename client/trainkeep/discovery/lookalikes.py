@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
 from trainkeep.discovery.candidates import Candidate, settled_files
-from trainkeep.storage import FileInfo, Location, NotFound
+from trainkeep.storage import Changed, FileInfo, Location, NotFound
 
 _NAMED_LIKE_A_SAVE = re.compile(
     r"\d+|.*(checkpoint|ckpt|chkpt|snapshot|step|iter|epoch|update|model|weights|state)\D{0,8}\d.*"
@@ -81,7 +81,7 @@ def _is_binary(location: Location, path: str) -> bool:
     try:
         with location.open(path) as file:
             head = file.read(0, _HEAD)
-    except NotFound:
+    except (NotFound, Changed):
         return False
     # The last bytes may be a character that is cut in two.
     return b"\0" in head or "\ufffd" in head.decode("utf-8", "replace")[:-1]

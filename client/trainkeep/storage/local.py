@@ -120,6 +120,8 @@ class LocalLocation(Location):
             with self._translated(str(directory)):
                 entries = list(os.scandir(directory))
             for entry in entries:
+                if entry.name == "lost+found":  # At the top of a volume, and only root may list it.
+                    continue
                 path = prefix + entry.name
                 try:
                     with self._translated(entry.path):

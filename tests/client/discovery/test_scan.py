@@ -5,6 +5,7 @@ import os
 import shutil
 import time
 from datetime import datetime
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -185,3 +186,11 @@ def test_saves_in_unknown_formats_are_told_from_other_output(tmp_path, paths, ex
     location = open_location(tmp_path)
     files = location.files()
     assert find_lookalikes(location, files, find_candidates(files, "output")) == expected
+
+
+def test_a_file_that_shrinks_while_it_is_read_is_passed_over(tmp_path):
+    (path := tmp_path / "checkpoint_100").write_bytes(bytes(100))
+    location = open_location(
+        tmp_path, limiter=SimpleNamespace(acquire=lambda _: path.write_bytes(b""))
+    )
+    assert find_lookalikes(location, location.files(), []) == []

@@ -101,6 +101,8 @@ def test_pipes_loops_and_odd_names_do_not_stop_a_check(tmp_path):
     (tmp_path / "up").symlink_to(tmp_path.parent)
     (tmp_path / "dangling").symlink_to("nowhere")
     (tmp_path / "train.log").write_text("grows")
+    (tmp_path / "lost+found").mkdir()
+    (tmp_path / "lost+found/#1234").write_text("from another file")
     assert [file.path for file in verify_checkpoint(tmp_path).files] == ["state.pt"]
     assert verify_checkpoint(tmp_path / "pipe.pt").status == "unreachable"
 
