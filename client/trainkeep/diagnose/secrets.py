@@ -131,6 +131,8 @@ _TOKEN_RULES: tuple[_Rule, ...] = (
         _is_random,
     ),
     (r"hooks\.slack\.com/(?:services|workflows|triggers)/([\w/]+)", _always),
+    (r"discord(?:app)?\.com/api/(?:v\d+/)?webhooks/\d+/([\w-]+)", _always),
+    (r"/open-apis/bot/(?:v2/)?hook/([\w-]+)", _always),  # Feishu and Lark.
 )
 _RULES: tuple[_Rule, ...] = (
     *_TOKEN_RULES,

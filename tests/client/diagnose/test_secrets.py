@@ -32,6 +32,8 @@ RANDOM = "9fK2xQ7vLm4Zt8RbW1cYp0Hd"
         ("curl -u me:{} https://example.org", RANDOM),
         ("see https://maps.example/api?key={}&zoom=3", RANDOM),
         ("(https://store.example/a?X-Amz-Signature={})", "5d41402abc4b2a76b9719d911017c592"),
+        ("POST https://discord.com/api/webhooks/123456/{} failed", RANDOM),
+        ("POST https://open.feishu.cn/open-apis/bot/v2/hook/{} failed", RANDOM),
         ("using {} today", "sk-proj-" + RANDOM),
     ],
 )
