@@ -15,7 +15,7 @@ from kb.models.incident import Incident
 from kb.signatures.diagnosing import enabled_signatures
 from kb.signatures.patterns import suggest_pattern
 from trainkeep.diagnose.fallback_rules import topics
-from trainkeep.diagnose.signatures import compile_pattern
+from trainkeep.diagnose.signatures import builtin_signatures, compile_pattern
 
 LOGS_READ = 2_000
 TAIL_CHARACTERS = 4_000
@@ -44,7 +44,7 @@ class Miss:
 def recurring_misses(limit: int = 20) -> list[Miss]:
     """The most frequent first. An error leaves the list once a signature matches it."""
     # These only guess: that an unfamiliar exception is a bug, or from a line's wording.
-    guesses = ["", "exception", *(topic.id for topic in topics())]
+    guesses = ["", *(one.id for one in (*builtin_signatures(), *topics()) if one.fallback)]
     unrecognised = Q(incident__signature__in=guesses) | Q(incident__cause="unknown")
     logs = Evidence.objects.filter(
         unrecognised,

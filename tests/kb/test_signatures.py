@@ -114,3 +114,11 @@ def test_an_unsure_diagnosis_quarantines_no_node_that_was_stated(db):
 
     states = dict(Node.objects.values_list("name", "state"))
     assert states == {"gpu1": "quarantined", "gpu2": "in_service"}
+
+
+def test_an_exception_that_a_launcher_relays_is_offered_a_signature(db):
+    lines = ["Traceback (most recent call last):", "ZorbleError: the frob is ajar"]
+    found = [log_incident("".join(f"INFO [worker] {line}\n" for line in lines)) for _ in "12"]
+
+    assert found[0].signature == "exception-relayed"
+    assert [len(miss.incidents) for miss in signatures.recurring_misses()] == [2]
