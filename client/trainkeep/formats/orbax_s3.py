@@ -2,6 +2,7 @@
 
 import os
 import re
+import tempfile
 import weakref
 from typing import Any
 
@@ -35,14 +36,14 @@ def kvstore_for(uri: str, owner: object) -> dict[str, Any]:
 
 
 def _credentials_file(keys: Any, owner: object) -> str:
-    """tensorstore takes keys only from the environment or a file. This one is never on a disk."""
+    """tensorstore takes keys only from the environment or a file. This one has no name on disk."""
     lines = [
         f"[{_PROFILE}]",
         f"aws_access_key_id = {keys.access_key}",
         f"aws_secret_access_key = {keys.secret_key}",
         f"aws_session_token = {keys.token}" if keys.token else "",
     ]
-    descriptor = os.memfd_create("credentials")
-    weakref.finalize(owner, os.close, descriptor)
-    os.write(descriptor, "\n".join([*lines, ""]).encode())
-    return f"/proc/self/fd/{descriptor}"
+    file = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
+    weakref.finalize(owner, file.close)
+    file.write("\n".join([*lines, ""]).encode())
+    return f"/proc/self/fd/{file.fileno()}"
