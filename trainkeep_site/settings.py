@@ -143,7 +143,8 @@ LOGGING = {
         "stderr": {
             "class": "logging.StreamHandler",
             "formatter": _env.log_format,
-        }
+        },
+        "nowhere": {"class": "logging.NullHandler"},
     },
     "root": {
         "handlers": ["stderr"],
@@ -153,8 +154,9 @@ LOGGING = {
         "django": {"handlers": [], "level": "NOTSET"},
         # The caller sees a 4xx itself, and one client with a stale token would fill the log.
         "django.request": {"level": "ERROR"},
-        # Below this level they log webhooks' addresses, which are secrets.
-        **dict.fromkeys(("apprise", "urllib3"), {"level": "WARNING"}),
+        # Webhooks' addresses are secrets. urllib3 logs them below this level, and Apprise at any.
+        "urllib3": {"level": "WARNING"},
+        "apprise": {"level": "WARNING", "handlers": ["nowhere"], "propagate": False},
         # Celery would write two lines for each task, and the worker writes its own.
         **dict.fromkeys(
             ("celery.worker.strategy", "celery.app.trace", "botocore"), {"level": "WARNING"}

@@ -25,10 +25,9 @@ def follow_incident(incident: Incident) -> None:
         return
     while incident.merged_into:
         incident = incident.merged_into
-    ids = _with_merged([incident.id])
     if incident.status == Incident.Status.DISMISSED:
-        resolve(*(f"taint_waiting:{one}" for one in ids))
-    if not (latest := _latest([subject_of(one) for one in ids])):
+        resolve_waiting_taint(incident)
+    if not (latest := _latest([subject_of(one) for one in _with_merged([incident.id])])):
         return
     if incident.status != Incident.Status.OPEN:
         _bring_to(Action.RESOLVE, latest)
@@ -41,6 +40,11 @@ def follow_incident(incident: Incident) -> None:
 def resolve(*subjects: str) -> None:
     """End the alerts about conditions that have cleared. A subject is `EVENT:KEY`."""
     _bring_to(Action.RESOLVE, _latest(list(subjects)))
+
+
+def resolve_waiting_taint(incident: Incident) -> None:
+    """A person has decided, and so also for the incidents that were merged into this one."""
+    resolve(*(f"taint_waiting:{one}" for one in _with_merged([incident.id])))
 
 
 def is_overtaken(delivery: Delivery) -> bool:

@@ -26,7 +26,7 @@ def confirm(incident: Incident, *, actor: str) -> TaintScope:
     if scope.approval == Approval.WAITING or scope.unconfirmed:
         scope.approval, scope.confirmed_by = Approval.CONFIRMED, actor
         scope.save()
-        paging.resolve(f"taint_waiting:{incident.id}")
+        paging.resolve_waiting_taint(incident)
         derive(confirm_incident(incident, actor=actor))
         scope.refresh_from_db()
         text = f"Confirmed the taint of “{incident.title}”: {scope.gpu_hours:,.1f} GPU-hours."

@@ -2,7 +2,9 @@
 
 import base64
 import hmac
+import io
 import json
+import logging
 from datetime import datetime, timedelta
 from http.server import BaseHTTPRequestHandler, HTTPServer
 from urllib.parse import parse_qsl, urlsplit
@@ -17,6 +19,7 @@ from kb.models.incident import Incident
 from kb.models.notification import Delivery, Notification
 from kb.notifications import notify, rearm
 from kb.notifications.incidents import tell_of_running_overruns
+from registry.models.taint import TaintScope
 from tests.kb.helpers import ok, refused, url
 from tests.kb.test_notifications import CHANNELS, serving
 from trainkeep_site.accounts.users import create_user
@@ -157,6 +160,18 @@ def test_a_merged_incidents_alert_lasts_until_the_fault_is_over(api, pager, log_
     assert pager() == ["trigger"] * 3
     recover(api, first)
     assert pager() == ["resolve"] * 3
+
+
+def test_confirming_taint_ends_the_alert_of_an_incident_merged_into_it(api, pager, log_incident):
+    kept, merged = log_incident("A", cause="sdc", nodes=["n1"]), log_incident("B")
+    notify("taint_waiting", merged["id"], title="Confirm or dismiss")
+    ok(api.post(url(merged, "merge"), {"into": kept["id"]}))
+    TaintScope.objects.update(approval=TaintScope.Approval.WAITING)
+    pager()
+
+    ok(api.post(url(kept, "taint/confirm")))
+
+    assert pager() == ["resolve"]
 
 
 def test_a_condition_that_clears_resolves_its_alert(pager, receiver):
@@ -337,6 +352,15 @@ def test_a_chat_tool_that_is_down_does_not_show_its_address(api, run_jobs, monke
     run_jobs()
     error = Delivery.objects.get(state="pending").error
     assert "ConnectionError" in error and "s3cret" not in error + caplog.text
+
+
+@pytest.mark.slow
+def test_an_address_that_apprise_refuses_stays_out_of_the_log(api, monkeypatch):
+    logged = io.StringIO()
+    monkeypatch.setattr(logging.root, "handlers", [logging.StreamHandler(logged)])
+    target = "https://example.com/x/y/workflows/abc/triggers/manual/paths/invoke?sig=s3cret"
+    answer = api.post(CHANNELS, {"name": "teams", "kind": "teams", "target": target})
+    assert answer.status_code == 400 and "s3cret" not in logged.getvalue()
 
 
 @pytest.mark.slow
