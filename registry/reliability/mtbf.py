@@ -131,7 +131,7 @@ def _job(node_mtbf: Mtbf, nodes: int, gpus_per_node: int) -> schemas.PredictedJo
     }
 
 
-def downtime(history: FleetHistory, outages: Sequence[Fault], until: float) -> float:
+def _downtime(history: FleetHistory, outages: Sequence[Fault], until: float) -> float:
     """The observed node-seconds for which these outages lasted, up to a time."""
     ends = [(outage.start, min(outage.end or until, until)) for outage in outages]
     return float(np.diff(history.observed.clock(np.array(ends).reshape(-1, 2))).sum())
@@ -148,7 +148,7 @@ def _by_cause(
             "cause": cause,
             **_failures(group, exposure, until),
             "share": len(group) / len(started),
-            "downtime_node_days": downtime(history, group, until) / DAY,
+            "downtime_node_days": _downtime(history, group, until) / DAY,
         }
         for cause, group in sorted(groups.items(), key=lambda item: (-len(item[1]), item[0]))
     ]

@@ -35,18 +35,10 @@ def short_pools() -> list[tuple[Fleet, schemas.Pool, int]]:
     return [entry for entry in pools if entry[1]["short"]]
 
 
-def _check_valid_hours() -> float:
-    return config().spare_check_hours
-
-
-def _rotation_days() -> float:
-    return config().spare_rotation_days
-
-
 def _spares_by_fleet(among: QuerySet[Node]) -> defaultdict[int, list[schemas.Spare]]:
     now = timezone.now()
-    oldest_check = now - timedelta(hours=_check_valid_hours())
-    due_if_before = now - timedelta(days=_rotation_days())
+    oldest_check = now - timedelta(hours=config().spare_check_hours)
+    due_if_before = now - timedelta(days=config().spare_rotation_days)
     # An inconclusive check counts as neither a pass nor a failure.
     decided = NodeCheck.objects.filter(node=OuterRef("pk"), passed__isnull=False)
     latest = decided.order_by("-checked_at", "-id")[:1]
@@ -90,8 +82,8 @@ def _pool(spares: list[schemas.Spare], idle_needed: int | None) -> schemas.Pool:
         "ready": len(ready),
         "short": max(0, (idle_needed or 0) - len(ready)),
         "next_to_rotate": ready[0] if ready else None,
-        "check_valid_hours": _check_valid_hours(),
-        "rotation_days": _rotation_days(),
+        "check_valid_hours": config().spare_check_hours,
+        "rotation_days": config().spare_rotation_days,
         "spares": spares,
     }
 

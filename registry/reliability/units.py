@@ -11,10 +11,6 @@ from trainkeep_site.core.text import counted
 FEW_FAILURES = 5
 
 
-def seconds(moment: datetime | None) -> float | None:
-    return moment.timestamp() if moment else None
-
-
 def window(since: datetime | None, until: datetime | None) -> tuple[float, float]:
     return (since.timestamp() if since else -math.inf, until.timestamp() if until else math.inf)
 

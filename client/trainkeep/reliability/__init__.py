@@ -8,7 +8,6 @@ from trainkeep.reliability._fleet import (
     FleetHistory,
     NodesDown,
     Repairs,
-    merge_outages,
     summarize_repairs,
     time_quantile,
 )

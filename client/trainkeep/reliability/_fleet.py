@@ -53,11 +53,6 @@ _start = attrgetter("start")
 _SAME_FAULT = 15 * 60
 
 
-def merge_outages(faults: Iterable[Fault]) -> list[Fault]:
-    """Join each node's overlapping faults into outages, which keep their first fault's cause."""
-    return _join_overlapping(_settle_unknown_lengths(faults))
-
-
 def _settle_unknown_lengths(faults: Iterable[Fault]) -> list[Fault]:
     """In order, with what their nodes' later faults tell of those that are not timed."""
     ordered = sorted(faults, key=_start)
@@ -86,6 +81,7 @@ def _settle_unknown_lengths(faults: Iterable[Fault]) -> list[Fault]:
 
 
 def _join_overlapping(ordered: Iterable[Fault]) -> list[Fault]:
+    """Join each node's overlapping faults into outages, which keep their first fault's cause."""
     outages: list[Fault] = []
     latest: dict[str, int] = {}
     for fault in ordered:

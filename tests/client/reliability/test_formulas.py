@@ -73,7 +73,7 @@ def test_count_quantiles_agree_with_scipy(n, p):
 
 def test_overlapping_faults_are_one_outage():
     faults = [Fault("a", 3, 9), Fault("a", 0, 5, "gpu"), Fault("a", 4, 6), Fault("a", 9, 10)]
-    assert r.merge_outages(faults) == [Fault("a", 0, 9, "gpu"), Fault("a", 9, 10)]
+    assert FleetHistory(faults, 1).outages == [Fault("a", 0, 9, "gpu"), Fault("a", 9, 10)]
 
 
 def test_an_earlier_outage_adds_downtime_and_no_failure():
@@ -103,6 +103,9 @@ def test_a_fleet_with_no_faults_has_a_bound_and_no_repair_time():
 
 def test_later_faults_settle_those_of_unknown_length():
     never_closed = [Fault("a", 0, None, timed=False), Fault("a", 5_000, None, timed=False)]
-    assert r.merge_outages(never_closed) == [Fault("a", 0, 0, timed=False), Fault("a", 5_000)]
+    assert FleetHistory(never_closed, 1).outages == [
+        Fault("a", 0, 0, timed=False),
+        Fault("a", 5_000),
+    ]
     noted_twice = [Fault("a", 0, 0, "host", timed=False), Fault("a", 300, 9_000)]
-    assert r.merge_outages(noted_twice) == [Fault("a", 0, 9_000, "host")]
+    assert FleetHistory(noted_twice, 1).outages == [Fault("a", 0, 9_000, "host")]
