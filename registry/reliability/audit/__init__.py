@@ -109,7 +109,7 @@ def _report(
     return {
         "fleet": scope.fleet.name,
         "run": run,
-        "computed_at": units.iso(scope.until.timestamp()),
+        "computed_at": units.iso(timezone.now().timestamp()),
         "since": units.iso(scope.since.timestamp()),
         "until": units.iso(scope.until.timestamp()),
         "notes": [] if scope.runs else ["No run was active in these days, so none was audited."],

@@ -91,6 +91,7 @@ def test_advice_is_of_the_period(january, api):
     assert [[row["code"] for row in each["advice"]] for each in months] == [["nccl_timeout"], []]
     audit = api.get("/api/v1/fleets/pod/audit/?quarter=2025-Q1").json()
     assert [row["code"] for row in audit["findings"]] == ["nccl_timeout"]
+    assert audit["computed_at"] > audit["until"]
 
 
 def test_a_missed_objective_is_not_called_nothing_to_improve(january, api):
