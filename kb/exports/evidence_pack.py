@@ -36,8 +36,9 @@ def evidence_pack(node: Node) -> IO[bytes]:
 
 
 def _files(node: Node) -> Iterator[tuple[str, bytes]]:
+    # A fault that was caused on purpose is no evidence against the hardware.
     links = (
-        node.incident_links.filter(incident__status__in=Incident.STANDING)
+        node.incident_links.filter(incident__status__in=Incident.STANDING, incident__game_day=False)
         .select_related("incident__run", "incident__fleet")
         .order_by("incident__occurred_at")
     )

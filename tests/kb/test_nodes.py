@@ -167,6 +167,7 @@ def test_a_command_that_fails_is_on_record_and_told(api, configure, run_jobs, tm
 def test_the_evidence_pack_holds_a_nodes_history_with_checksums(api, log_incident):
     log_incident("GPU lost", log=XID_79)
     ok(api.post(url(log_incident("False alarm", nodes=["gpu017"]), "dismiss"), {}))
+    log_incident("Injected", nodes=["gpu017"], game_day=True)
     record_check(Node.objects.get(), kind="selfcheck", passed=False, summary="bf16 differs")
 
     answer = api.get("/api/v1/nodes/gpu017/evidence-pack/", HTTP_ACCEPT="application/zip")
