@@ -93,7 +93,8 @@ class ReadRow:
 
 
 def read_row(line: int, cells: dict[str, str], reader: TimeReader) -> tuple[ReadRow, RowTimes]:
-    is_export = "created_at" in cells
+    # Other systems have a `created_at` too, but not this flag, which an export always fills.
+    is_export = "created_at" in cells and "timeout_only" in cells
 
     def name(column: str) -> str:
         text = cells.get(column, "")
@@ -113,7 +114,7 @@ def read_row(line: int, cells: dict[str, str], reader: TimeReader) -> tuple[Read
         if column in TEXT_COLUMNS:
             values[column] = clean_text(cells[column], column, _LENGTHS[column] or 100_000)
         elif column in _CHOSEN and name(column):
-            _choose(values, column, cells[column])
+            _choose(values, column, cells[column], is_export)
         elif column == "step":
             values[column] = _step(name(column))
         elif column in ("attempt_id", "merged_into"):
@@ -165,9 +166,10 @@ def _check_past(
         reader.check_past(time, "cleared_at", slack)
 
 
-def _choose(values: dict[str, Any], column: str, text: str) -> None:
+def _choose(values: dict[str, Any], column: str, text: str, is_export: bool) -> None:
     choices: dict[str, Any] = _FLAGS if column in FLAG_COLUMNS else _CHOICES[column]
-    if key_of(text) in choices:
+    # The metrics read a row by its source, so a sheet's "Alert" must not pass for a live one.
+    if key_of(text) in choices and (is_export or column != "source"):
         values[column] = choices[key_of(text)]
     elif column in ("source", "remedy"):
         # Other systems have columns of these names too, with words of their own.

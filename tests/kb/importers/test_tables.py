@@ -11,7 +11,7 @@ import pytest
 from django.core.exceptions import ValidationError
 
 from kb import incidents
-from kb.exports.exporting import EXPORTERS
+from kb.exports.exporting import EXPORTERS, select_incidents
 from kb.fleet.fleets import set_size
 from kb.models.fleet import Fleet, FleetSize, Node
 from kb.models.incident import Incident
@@ -172,8 +172,20 @@ def test_date_and_time_columns_and_foreign_columns(load):
     assert (incident.status, incident.details) == ("resolved", {"Owner": "ops", "id": "INC-7"})
 
 
-def export(format):
-    return b"".join(EXPORTERS[format](Incident.objects.all()))
+def test_a_ticket_systems_table_is_not_taken_for_an_export(load):
+    header = "Start,Node,Created At,Source\n"
+    load("csv", f"{header}2025-03-30 14:05,N/A,2025-03-30 14:20,Alert\n")
+    assert not Node.objects.exists()
+    assert Incident.objects.values_list("source", "details").get() == (
+        "import",
+        {"source": "Alert"},
+    )
+    with pytest.raises(ValidationError, match="in the future"):
+        load("csv", f"{header}2125-03-30 14:05,gpu1,2025-03-30 14:20,Alert\n")
+
+
+def export(format, **filters):
+    return b"".join(EXPORTERS[format](select_incidents(**filters)))
 
 
 @pytest.fixture
