@@ -9,7 +9,7 @@ from datetime import datetime
 from typing import Any
 
 from django.core.exceptions import ValidationError
-from django.db.models import QuerySet
+from django.db.models import Q, QuerySet
 
 from kb.importers import columns
 from kb.incidents.storing import as_json
@@ -62,7 +62,7 @@ def export_json(incidents: QuerySet[Incident]) -> Iterator[bytes]:
     head = {
         "format": columns.FORMAT,
         "version": columns.FORMAT_VERSION,
-        "fleets": [_fleet(fleet) for fleet in fleets],
+        "fleets": [_fleet(fleet, incidents) for fleet in fleets],
     }
     yield f'{_json(head)[:-1]}, "incidents": ['.encode()
     separator = "\n"
@@ -75,15 +75,26 @@ def export_json(incidents: QuerySet[Incident]) -> Iterator[bytes]:
 EXPORTERS = {"csv": export_csv, "json": export_json}
 
 
-def _fleet(fleet: Fleet) -> dict[str, Any]:
+def _fleet(fleet: Fleet, incidents: QuerySet[Incident]) -> dict[str, Any]:
     sizes = sorted(fleet.sizes.all(), key=lambda size: size.since)
     return {
         "name": fleet.name,
         "gpus_per_node": fleet.gpus_per_node,
         "demo": fleet.demo,
         "sizes": [{"since": size.since, "nodes": size.nodes} for size in sizes],
-        "spans": list(fleet.spans.order_by("since").values("source", "label", "since", "until")),
+        "spans": _whole_spans(fleet, incidents),
     }
+
+
+def _whole_spans(fleet: Fleet, incidents: QuerySet[Incident]) -> list[Any]:
+    """A span says that every fault in it is listed, which a filter can make untrue."""
+    whole = []
+    for span in fleet.spans.order_by("since").values("source", "label", "since", "until"):
+        within = Q(fleet=fleet, occurred_at__gte=span["since"])
+        within &= Q(occurred_at__lte=span["until"]) if span["until"] else Q()
+        if incidents.filter(within).count() == Incident.objects.filter(within).count():
+            whole.append(span)
+    return whole
 
 
 def _records(incidents: QuerySet[Incident]) -> Iterator[list[dict[str, Any]]]:

@@ -234,6 +234,14 @@ def test_an_export_carries_the_time_that_its_fleet_was_observed(load):
     assert (f"{span.since:%F}", f"{span.until:%F}") == ("2025-03-01", "2025-05-01")
 
 
+def test_a_filtered_export_does_not_cover_the_time_whose_faults_it_lacks(load):
+    load("csv", table(), start="2025-03-01", end="2025-04-30")
+    exported = export("json", since=datetime(2025, 4, 1, tzinfo=UTC))
+    Fleet.objects.all().delete()
+    load("json", exported)
+    assert f"{Fleet.objects.get().spans.get().since:%F}" == "2025-04-01"
+
+
 def test_no_exported_cell_is_a_formula(varied):
     cells = [cell for row in csv.reader(io.StringIO(export("csv").decode())) for cell in row]
     assert '\'=HYPERLINK("http://x")' in cells
