@@ -21,7 +21,9 @@ from trainkeep_site.core.batches import batched
 
 _BATCH = 1_000
 _STORED = {"fleet": "fleet__name", "run": "run__name"}
-_OWN_COLUMNS = [name for name in columns.COLUMNS if name not in ("nodes", "cleared_at")]
+_OWN_COLUMNS = [
+    name for name in columns.COLUMNS if name not in ("nodes", *columns.NODE_TIME_COLUMNS)
+]
 
 
 def select_incidents(
@@ -103,14 +105,19 @@ def _records(incidents: QuerySet[Incident]) -> Iterator[list[dict[str, Any]]]:
     fields = [_STORED.get(name, name) for name in _OWN_COLUMNS]
     for batch in batched(ids, _BATCH):
         cleared: dict[Any, dict[str, datetime | None]] = defaultdict(dict)
+        down_ends: dict[Any, dict[str, datetime]] = defaultdict(dict)
         links = IncidentNode.objects.filter(incident_id__in=batch).order_by("node__name")
-        for key, node, time in links.values_list("incident_id", "node__name", "cleared_at"):
-            cleared[key][node] = time
+        ends = links.values_list("incident_id", "node__name", "cleared_at", "down_until")
+        for key, node, cleared_at, down_until in ends:
+            cleared[key][node] = cleared_at
+            if down_until:
+                down_ends[key][node] = down_until
         rows = Incident.objects.filter(id__in=batch).order_by("occurred_at", "id")
         records = []
         for values in rows.values_list(*fields):
             row = dict(zip(_OWN_COLUMNS, values, strict=True))
             row |= {"nodes": list(cleared[row["id"]]), "cleared_at": cleared[row["id"]]}
+            row["down_until"] = down_ends[row["id"]]
             records.append({name: row[name] for name in columns.COLUMNS})
         if records:
             yield records
@@ -120,19 +127,19 @@ def _cells(record: dict[str, Any]) -> Iterator[str]:
     for name, value in record.items():
         if name == "nodes":
             yield hostlist.compress(value)
-        elif name == "cleared_at":
-            yield _cleared_cell(value)
+        elif name in columns.NODE_TIME_COLUMNS:
+            yield _node_times_cell(value, is_of_all=len(value) == len(record["nodes"]))
         elif isinstance(value, dict | bool):
             yield "" if value == {} else _json(value)
         else:
             yield "" if value is None else str(as_json(value))
 
 
-def _cleared_cell(cleared: dict[str, datetime | None]) -> str:
+def _node_times_cell(times: dict[str, datetime | None], *, is_of_all: bool) -> str:
     by_time: dict[str, list[str]] = defaultdict(list)
-    for node, time in cleared.items():
+    for node, time in times.items():
         by_time[as_json(time) or columns.STILL_DOWN].append(node)
-    if len(by_time) <= 1:
+    if is_of_all and len(by_time) <= 1:
         return next(iter(by_time), "")
     return "; ".join(f"{hostlist.compress(nodes)}={time}" for time, nodes in by_time.items())
 

@@ -12,13 +12,15 @@ STILL_DOWN = "down"
 
 TIME_COLUMNS = (*TIMES, "suspect_since", "suspect_until", "created_at")
 TEXT_COLUMNS = ("root_cause", "recovery_action", "signature", "advice", "created_by")
+# These hold a time for each node.
+NODE_TIME_COLUMNS = ("cleared_at", "down_until")
 FLAG_COLUMNS = ("timeout_only", "game_day", "demo", "taints_nothing", "attempt_inferred")
 COLUMNS = (
     *("id", "title", "cause", "kind", "status", "fleet", "run", "nodes"),
     *TIMES,
     *("cleared_at", "root_cause", "recovery_action", "remedy", "source", "step", "attempt_id"),
     *("suspect_since", "suspect_until", "signature", "advice", *FLAG_COLUMNS),
-    *("merged_into", "budgets", "details", "created_at", "created_by"),
+    *("merged_into", "budgets", "details", "created_at", "created_by", "down_until"),
 )
 
 # The seconds in one of each, for a column of bare numbers.

@@ -82,6 +82,7 @@ class ReadRow:
     # The rack and the switch of its nodes, as far as it names them.
     places: dict[str, str] | None = None
     has_own_id: bool = False
+    down_until: dict[str, datetime | None] | None = None
 
     def record(self) -> PastIncident:
         # By position, which spares Django working out each default again.
@@ -89,7 +90,9 @@ class ReadRow:
         incident = Incident(*values.values())  # type: ignore[misc]
         if "created_at" not in self.values:
             incident.created_at = timezone.now()
-        return PastIncident(incident, self.nodes, run=self.run, has_own_id=self.has_own_id)
+        record = PastIncident(incident, self.nodes, run=self.run, has_own_id=self.has_own_id)
+        record.down_until = self.down_until or {}
+        return record
 
 
 def read_row(line: int, cells: dict[str, str], reader: TimeReader) -> tuple[ReadRow, RowTimes]:
@@ -124,7 +127,8 @@ def read_row(line: int, cells: dict[str, str], reader: TimeReader) -> tuple[Read
     check_incident(cast(Incident, _Unsaved(**values)))
 
     hosts = "" if name("nodes").casefold() in _NO_NODE and not is_export else name("nodes")
-    nodes = _cleared(cells.get("cleared_at", ""), _nodes(hosts), values, reader)
+    began, back = values["occurred_at"], dict.fromkeys(_nodes(hosts), values.get("recovered_at"))
+    nodes = _node_times("cleared_at", cells, back, began, reader)
     if not is_export:
         _check_past(values, nodes, reader)
     if found.is_over:
@@ -132,10 +136,12 @@ def read_row(line: int, cells: dict[str, str], reader: TimeReader) -> tuple[Read
     over = values.get("status") == "resolved" and "recovered_at" not in values
     if over and nodes and "cleared_at" not in cells:
         values.setdefault("details", {})[REPAIR_UNKNOWN] = True
-        nodes = dict.fromkeys(nodes, values["occurred_at"])
+        nodes = dict.fromkeys(nodes, began)
     fleet, run = (name(column) and check_name(name(column), column) for column in ("fleet", "run"))
     row = ReadRow(line, values, nodes, fleet, run, name("id"), foreign)
     row.places = {one: _place(name(one), one) for one in PLACE_COLUMNS if name(one)} or None
+    if "down_until" in cells:
+        row.down_until = _node_times("down_until", cells, dict.fromkeys(nodes), began, reader)
     return row, found
 
 
@@ -227,20 +233,23 @@ def _details(cells: dict[str, str], foreign_cause: str, found: RowTimes) -> dict
     return {name: cell[:10_000] for name, cell in kept.items()} | details
 
 
-def _cleared(
-    text: str, nodes: list[str], values: dict[str, Any], times: TimeReader
+def _node_times(
+    column: str,
+    cells: dict[str, str],
+    defaults: dict[str, datetime | None],
+    occurred_at: datetime,
+    reader: TimeReader,
 ) -> dict[str, datetime | None]:
-    """When each node was back: one time for all, or `gpu1=TIME; gpu[2-3]=down`."""
-    recovered_at = values.get("recovered_at")
-    cleared: dict[str, datetime | None] = dict.fromkeys(nodes, recovered_at)
-    for part in filter(str.strip, text.split(";")):
+    """Each node's time, from one time for all, or from `gpu1=TIME; gpu[2-3]=down`."""
+    times = dict(defaults)
+    for part in filter(str.strip, cells.get(column, "").split(";")):
         hosts, _, written = (piece.strip() for piece in part.rpartition("="))
-        down = written.casefold() == STILL_DOWN
-        time = None if down else times.read(written, "cleared_at") or recovered_at
-        if time and time < values["occurred_at"]:
-            raise ValidationError({"cleared_at": "Cannot be before occurred_at."})
-        for node in node_names(hosts, "cleared_at") if hosts else nodes:
-            if node not in cleared:
-                raise ValidationError({"cleared_at": f"{node} is not one of the row's nodes."})
-            cleared[node] = time
-    return cleared
+        is_down = written.casefold() == STILL_DOWN
+        time = None if is_down else reader.read(written, column)
+        if time and time < occurred_at:
+            raise ValidationError({column: "Cannot be before occurred_at."})
+        for node in node_names(hosts, column) if hosts else defaults:
+            if node not in defaults:
+                raise ValidationError({column: f"{node} is not one of the row's nodes."})
+            times[node] = None if is_down else time or defaults[node]
+    return times

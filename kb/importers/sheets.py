@@ -125,6 +125,6 @@ def _cell(column: str | None, value: Any) -> str:
         return ""
     if column == "nodes" and isinstance(value, list):
         value = ",".join(map(str, value))
-    elif column == "cleared_at" and isinstance(value, dict):
+    elif column in columns.NODE_TIME_COLUMNS and isinstance(value, dict):
         value = ";".join(f"{node}={time or columns.STILL_DOWN}" for node, time in value.items())
     return storable(value if isinstance(value, str) else json.dumps(value)).strip()

@@ -39,6 +39,8 @@ class PastIncident:
     run: str = ""
     # Its source gave the id, so no incident with another id is the same one.
     has_own_id: bool = False
+    # When nodes stopped counting as down before they were cleared.
+    down_until: Mapping[str, datetime | None] = field(default_factory=dict)
 
 
 @dataclass
@@ -97,7 +99,7 @@ def insert_history(
     """Write records that are checked, prepared and new. Needs a transaction."""
     SparseRows(Incident).bulk_create(record.incident for record in records)
     SparseRows(IncidentNode).bulk_create(
-        past_link(record.incident, node_ids[name], cleared_at, actor)
+        past_link(record.incident, node_ids[name], cleared_at, actor, record.down_until.get(name))
         for record in records
         for name, cleared_at in record.nodes.items()
     )
@@ -112,7 +114,11 @@ def insert_history(
 
 
 def past_link(
-    incident: Incident, node_id: int, cleared_at: datetime | None, actor: str
+    incident: Incident,
+    node_id: int,
+    cleared_at: datetime | None,
+    actor: str,
+    down_until: datetime | None = None,
 ) -> IncidentNode:
     """An outage that says nothing about the node's state today."""
     return IncidentNode(
@@ -120,6 +126,7 @@ def past_link(
         node_id=node_id,
         cleared_at=cleared_at,
         cleared_by=(actor or "import") if cleared_at else "",
+        down_until=down_until,
         holds=False,
     )
 

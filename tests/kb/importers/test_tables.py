@@ -14,7 +14,7 @@ from kb import incidents
 from kb.exports.exporting import EXPORTERS, select_incidents
 from kb.fleet.fleets import set_size
 from kb.models.fleet import Fleet, FleetSize, Node
-from kb.models.incident import Incident
+from kb.models.incident import Incident, IncidentNode
 from kb.models.notification import Notification
 from trainkeep_site.core.models.job import Job
 
@@ -223,6 +223,18 @@ def test_an_export_imports_again(load, varied, format):
     # The import gives each fleet a span, which live records had no need of.
     assert re.sub(rb'"spans": \[.*?\]', b'"spans": []', export(format)) == exported
     assert FleetSize.objects.count() == (format == "json")
+
+
+@pytest.mark.parametrize("format", ["csv", "json"])
+def test_an_export_keeps_the_end_of_an_outage_whose_node_was_never_cleared(load, format):
+    load("csv", "title,nodes,occurred_at\nFan,n[1-2],2025-03-01 10:00\n")
+    retired_at = datetime(2025, 3, 2, tzinfo=UTC)
+    IncidentNode.objects.filter(node__name="n1").update(down_until=retired_at)
+    exported = export(format)
+    Fleet.objects.all().delete()
+    load(format, exported)
+    ends = IncidentNode.objects.values_list("node__name", "cleared_at", "down_until")
+    assert set(ends) == {("n1", None, retired_at), ("n2", None, None)}
 
 
 def test_an_export_carries_the_time_that_its_fleet_was_observed(load):
