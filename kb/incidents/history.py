@@ -18,7 +18,6 @@ from kb.models.incident import Incident, IncidentNode, IncidentTerms
 from kb.search.index import reindex, terms_of
 from kb.signals import history_changed
 from trainkeep_site.core.batches import batched
-from trainkeep_site.core.bulk import SparseRows
 from trainkeep_site.core.masking.values import masked
 from trainkeep_site.core.names import SYSTEM_ACTOR
 
@@ -97,8 +96,8 @@ def insert_history(
     records: Sequence[PastIncident], node_ids: Mapping[str, int], *, actor: str
 ) -> None:
     """Write records that are checked, prepared and new. Needs a transaction."""
-    SparseRows(Incident).bulk_create(record.incident for record in records)
-    SparseRows(IncidentNode).bulk_create(
+    Incident.objects.bulk_create(record.incident for record in records)
+    IncidentNode.objects.bulk_create(
         past_link(record.incident, node_ids[name], cleared_at, actor, record.down_until.get(name))
         for record in records
         for name, cleared_at in record.nodes.items()
