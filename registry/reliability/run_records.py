@@ -187,7 +187,8 @@ def _struck_at_their_stop(run_ids: list[int]) -> list[tuple[int, str, str]]:
     held = AttemptNode.objects.filter(
         attempt=OuterRef(OuterRef(OuterRef("pk"))), node=OuterRef("node")
     )
-    on_its_nodes = IncidentNode.objects.filter(Exists(held), incident=OuterRef("pk"))
+    # Hidden incidents are left out below, so their links need no join to do that again.
+    on_its_nodes = IncidentNode._base_manager.filter(Exists(held), incident=OuterRef("pk"))
     faults = Incident.objects.filter(
         is_failure(),
         Exists(on_its_nodes),
