@@ -34,6 +34,12 @@ def test_pages_follow_a_metric_through_ties_and_end_with_those_that_lack_it(list
     assert listed("run=nobody&ordering=metrics.val/loss") == []
 
 
+def test_the_next_page_is_at_the_public_url(listed, api, settings):
+    settings.PUBLIC_URL = "https://trainkeep.example"
+    link = api.get("/api/v1/checkpoints/?limit=2&ordering=metrics.odd").json()["next"]
+    assert link.startswith("https://trainkeep.example/api/v1/checkpoints/?")
+
+
 def test_conditions_filter(listed):
     assert listed("run=llm&metrics=val/loss<=0.5, odd=1") == [7, 3, 1]
     assert listed("run=llm&metrics=val/loss>0.25&ordering=-metrics.val/loss") == [5, 7, 4, 1]
