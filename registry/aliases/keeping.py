@@ -9,9 +9,7 @@ from kb.models.run import Run
 from registry.aliases.resolving import Outcome, aliases_of, contenders, judge, resolve
 from registry.models.alias import Alias
 from registry.models.checkpoint import UNDECIDED, Checkpoint
-
-# With no worker to verify them, ever better checkpoints must not pile up until the disk is full.
-_UNVERIFIED = 3
+from registry.rules.retention import MOST_UNVERIFIED
 
 
 @dataclass
@@ -33,7 +31,7 @@ def named_by_aliases(run: Run) -> Aliased:
         elif target and not target.released:
             aliased.built_in[target.id] = reason
         if alias.kind == Alias.Kind.METRIC:
-            for each in islice(_better_but_unverified(alias, target), _UNVERIFIED):
+            for each in islice(_better_but_unverified(alias, target), MOST_UNVERIFIED):
                 reason = f"the alias {alias.name} moves to it once it is verified"
                 aliased.chosen.setdefault(each.id, reason)
     return aliased

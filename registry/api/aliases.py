@@ -1,7 +1,5 @@
 """A run's aliases: what each gives now, setting them, and their history."""
 
-from typing import Any
-
 from django.core.exceptions import ValidationError
 from django.http import Http404
 from drf_spectacular.utils import extend_schema
@@ -21,7 +19,6 @@ from registry.aliases.resolving import (
 from registry.api.checkpoint_serializers import CheckpointSerializer, FileSerializer
 from registry.api.lookups import RegistryView
 from registry.models.alias import Alias, AliasChange, Mode
-from registry.models.checkpoint import Checkpoint
 from registry.resume.presence import first_present
 from trainkeep_site.core.api.fields import Body, Id
 
@@ -108,7 +105,8 @@ class OneAlias(RegistryView):
         self.require_run(run)
         given = self.body(NewAlias)
         if given.keys() == {"checkpoint"}:
-            found = editing.point_at(run, alias, self._chosen(given), actor=self.actor)
+            chosen = self.checkpoint_in_body(given["checkpoint"])
+            found = editing.point_at(run, alias, chosen, actor=self.actor)
         elif given.keys() == {"metric", "mode"}:
             found = editing.follow_metric(run, alias, actor=self.actor, **given)
         else:
@@ -127,12 +125,6 @@ class OneAlias(RegistryView):
         if alias := find_alias(self.run_named(run), name):
             return alias
         raise Http404(f"The run {run} has no alias {name}.")
-
-    def _chosen(self, given: dict[str, Any]) -> Checkpoint:
-        self.require_checkpoints(given["checkpoint"])
-        if checkpoint := Checkpoint.objects.filter(id=given["checkpoint"]).first():
-            return checkpoint
-        raise ValidationError({"checkpoint": "No checkpoint has this id."})
 
 
 class AliasHistory(RegistryView):

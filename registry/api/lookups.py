@@ -1,10 +1,12 @@
-"""Finding what a URL names, as far as the caller's token reaches."""
+"""Finding what a URL or a body names, as far as the caller's token reaches."""
 
 import uuid
 
+from django.core.exceptions import ValidationError
 from django.http import Http404
 
 from kb.models.run import Run
+from registry.models.attempt import Attempt
 from registry.models.checkpoint import Checkpoint
 from trainkeep_site.core.api.base import ApiView
 
@@ -30,6 +32,18 @@ class RegistryView(ApiView):
             raise Http404(f"No checkpoint has the id {checkpoint_id}.")
         self.require_run(checkpoint.run.name)
         return checkpoint
+
+    def checkpoint_in_body(self, checkpoint_id: uuid.UUID) -> Checkpoint:
+        self.require_checkpoints(checkpoint_id)
+        if checkpoint := Checkpoint.objects.filter(id=checkpoint_id).first():
+            return checkpoint
+        raise ValidationError({"checkpoint": "No checkpoint has this id."})
+
+    def attempt_in_body(self, run: str, attempt_id: uuid.UUID) -> Attempt:
+        self.require_run(run)
+        if attempt := Attempt.objects.filter(id=attempt_id, run__name=run).first():
+            return attempt
+        raise ValidationError({"attempt": f"{run} has no attempt with this id."})
 
     def require_checkpoints(self, *ids: uuid.UUID | None) -> None:
         """Stop a run-limited token from building on, and so seeing, another run's checkpoint."""

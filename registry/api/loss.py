@@ -10,7 +10,6 @@ from rest_framework.request import Request
 from rest_framework.response import Response
 
 from registry.api.lookups import RegistryView
-from registry.models.attempt import Attempt
 from registry.models.loss import LossChange, LossCurve
 from registry.telemetry import divergences
 from registry.telemetry.loss_curves import points_of
@@ -117,9 +116,7 @@ class LossChanges(RegistryView):
         """Report a divergence, which files an incident, or announce a change that is meant."""
         self.require_run(run)
         body = self.body(NewLossChange)
-        attempt = Attempt.objects.filter(id=body.pop("attempt"), run__name=run).first()
-        if attempt is None:
-            raise serializers.ValidationError({"attempt": f"{run} has no attempt with this id."})
+        attempt = self.attempt_in_body(run, body.pop("attempt"))
         change, new = divergences.report(attempt, actor=self.actor, **body)
         return Response(LossChangeSerializer(change).data, status=201 if new else 200)
 

@@ -3,7 +3,6 @@
 import uuid
 from typing import Any
 
-from django.core.exceptions import ValidationError
 from django.shortcuts import get_object_or_404
 from drf_spectacular.utils import extend_schema
 from rest_framework import serializers
@@ -135,10 +134,7 @@ class Override(RegistryView):
     def put(self, request: Request, run: str) -> Response:
         """Resume from a safe checkpoint of your choice, until training has saved a new one."""
         found, given = self.run_named(run), self.body(NewOverride)
-        self.require_checkpoints(given["checkpoint"])
-        checkpoint = Checkpoint.objects.filter(id=given["checkpoint"]).first()
-        if checkpoint is None:
-            raise ValidationError({"checkpoint": "No checkpoint has this id."})
+        checkpoint = self.checkpoint_in_body(given["checkpoint"])
         policies.override_resume(found, checkpoint, reason=given["reason"], actor=self.actor)
         return _respond(resume_point(found))
 

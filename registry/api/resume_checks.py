@@ -11,7 +11,6 @@ from rest_framework.response import Response
 from registry.api.lookups import RegistryView
 from registry.drills.resume_checks import record_check
 from registry.models.attempt import Attempt
-from registry.models.checkpoint import Checkpoint
 from registry.models.drill import ResumeCheck
 from trainkeep_site.core.api.fields import Body, Id, Number
 
@@ -67,10 +66,7 @@ class AttemptResumeCheck(RegistryView):
     def put(self, request: Request, run: str, id: uuid.UUID) -> Response:
         """Store the check. The client library does this by itself."""
         attempt, found = self._attempt(run, id), self.body(NewResumeCheck)
-        self.require_checkpoints(found["checkpoint"])
-        checkpoint = Checkpoint.objects.filter(id=found.pop("checkpoint")).first()
-        if checkpoint is None:
-            raise serializers.ValidationError({"checkpoint": "No checkpoint has this id."})
+        checkpoint = self.checkpoint_in_body(found.pop("checkpoint"))
         return Response(ResumeCheckSerializer(record_check(attempt, checkpoint, **found)).data)
 
     def _attempt(self, run: str, id: uuid.UUID) -> Attempt:

@@ -5,7 +5,7 @@ from rest_framework import serializers
 from rest_framework.request import Request
 from rest_framework.response import Response
 
-from registry.drills.screening import record_selfcheck
+from registry.drills.screening import have_passed, record_selfcheck
 from registry.models.drill import SelfCheck
 from trainkeep_site.core.api.base import ApiView
 from trainkeep_site.core.api.fields import Body, Document, Id, Name
@@ -52,8 +52,7 @@ class SelfCheckSerializer(serializers.Serializer):
 
     def get_passed(self, check: SelfCheck) -> bool | None:
         """The node's record does not count a check with an injected fault. This answer does."""
-        results = [device["passed"] for device in check.entry.details["devices"]]
-        return False if False in results else all(results) or None
+        return have_passed(check.entry.details["devices"])
 
 
 class SelfChecks(ApiView):

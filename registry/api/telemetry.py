@@ -8,10 +8,9 @@ from rest_framework import serializers
 from rest_framework.request import Request
 from rest_framework.response import Response
 
-from registry.models.attempt import Attempt
+from registry.api.lookups import RegistryView
 from registry.models.telemetry import Heartbeat, StepTimes
 from registry.telemetry.batches import receive_batch
-from trainkeep_site.core.api.base import ApiView
 from trainkeep_site.core.api.fields import MAX_STEP, Body, Id, Number, Step, Time
 from trainkeep_site.core.names import NODE_NAME, check_node_name
 
@@ -163,9 +162,8 @@ class StepTimesSerializer(serializers.Serializer):
     series = StepPointSerializer(many=True)
 
 
-class Telemetry(ApiView):
+class Telemetry(RegistryView):
     write_role = "trainer"
-    run_scoped = True
 
     @extend_schema(parameters=[TelemetryFilter], responses=StepTimesSerializer)
     def get(self, request: Request, run: str) -> Response:
@@ -182,8 +180,6 @@ class Telemetry(ApiView):
         """A heartbeat, with the losses and any ranks' step times since their last."""
         self.require_run(run)
         body = self.body(NewTelemetry)
-        attempt = Attempt.objects.filter(id=body.pop("attempt"), run__name=run).first()
-        if attempt is None:
-            raise serializers.ValidationError({"attempt": f"{run} has no attempt with this id."})
+        attempt = self.attempt_in_body(run, body.pop("attempt"))
         batch, new = receive_batch(attempt, **body)
         return Response({"id": batch.id}, status=201 if new else 200)

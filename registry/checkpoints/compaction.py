@@ -11,6 +11,7 @@ from typing import Any
 from django.db import transaction
 from django.db.models import QuerySet
 
+from registry.checkpoints import removals
 from registry.models.checkpoint import (
     GONE,
     Checkpoint,
@@ -23,7 +24,6 @@ from registry.models.checkpoint import (
 from registry.models.verification import ScanPart
 from trainkeep_site.core import jobs
 from trainkeep_site.core.locks import lock_history
-from trainkeep_site.core.models.job import Job
 
 # In bytes of JSON. A list of up to about 20 files stays, since it tells more than `contents`.
 _FILE_LIST_BYTES = 3000
@@ -47,8 +47,7 @@ def compact(checkpoint_id: uuid.UUID) -> None:
     if checkpoint is None:
         return
     copies = list(checkpoint.copies.defer("versions"))
-    keys = [str(copy.id) for copy in copies]
-    if Job.objects.filter(kind="delete_files", key__in=keys, state__in=jobs.UNFINISHED).exists():
+    if removals.is_waiting(*copies):
         return
 
     for copy in copies:

@@ -65,6 +65,12 @@ def record_selfcheck(
     return create_once(SelfCheck, id, digest, create)
 
 
+def have_passed(devices: list[Report]) -> bool | None:
+    """None if no device failed, but one had too few peers to be compared with."""
+    results = [report["passed"] for report in devices]
+    return False if False in results else all(results) or None
+
+
 def _judge(check: SelfCheck) -> None:
     entry = check.entry
     devices = entry.details["devices"]
@@ -79,9 +85,8 @@ def _judge(check: SelfCheck) -> None:
         like.filter(identity=identity, selfcheck=check).update(passed=report["passed"])
         if cause:
             _report_failure(check, report, cause)
-    results = [report["passed"] for report in devices]
     if not any(report["injected"] for report in devices):
-        entry.passed = False if False in results else all(results) or None
+        entry.passed = have_passed(devices)
     entry.summary = " ".join(f"{report['device']}: {report['summary']}" for report in devices)
     entry.save(update_fields=["passed", "summary", "details"])
     if entry.passed:

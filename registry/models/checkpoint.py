@@ -24,6 +24,7 @@ class Status(models.TextChoices):
 # "Could not check" says nothing about the bytes.
 UNDECIDED = (Status.PENDING, Status.UNREACHABLE)
 GONE = (Status.MISSING, Status.DELETED)
+STORED = tuple(status for status in Status if status not in GONE)
 
 
 class Tier(models.TextChoices):

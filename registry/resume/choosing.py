@@ -29,7 +29,7 @@ def resume_point(run: Run | None, nodes: list[str] | None = None) -> Resume:
     if run is None:
         return Resume()
     policy = policy_of(run)
-    answer = Resume(exclude_nodes=unfit_nodes(run))
+    answer = Resume(exclude_nodes=_unfit_nodes(run))
     allocation = Allocation(
         set(nodes) if nodes else None, set(answer.exclude_nodes), policy.accept_pending
     )
@@ -44,7 +44,7 @@ def resume_point(run: Run | None, nodes: list[str] | None = None) -> Resume:
     return answer
 
 
-def unfit_nodes(run: Run) -> list[str]:
+def _unfit_nodes(run: Run) -> list[str]:
     """The nodes that the run could be given and should not be."""
     used = AttemptNode.objects.filter(node=OuterRef("pk"), attempt__run=run)
     blamed = IncidentNode.objects.filter(node=OuterRef("pk"), incident__run=run)

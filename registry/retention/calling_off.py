@@ -1,19 +1,16 @@
 """Calling off the deletions that a restored or copied database had under way."""
 
-from registry.checkpoints import pins
+from registry.checkpoints import pins, removals
 from registry.checkpoints.status import lock_checkpoint, settle
 from registry.models.checkpoint import Copy, Status
 from registry.verification.queue import queue_verification
-from trainkeep_site.core import jobs
-from trainkeep_site.core.models.job import Job
 
 
 def call_off_deletions() -> None:
     """End every grace period, and keep what was about to go. Needs the history lock."""
     Copy.objects.exclude(delete_after=None).exclude(status=Status.DELETED).update(delete_after=None)
-    waiting = Job.objects.filter(kind="delete_files", state__in=jobs.UNFINISHED)
-    for copy in Copy.objects.filter(id__in=list(waiting.values_list("key", flat=True))):
-        jobs.cancel("delete_files", str(copy.id))
+    for copy in Copy.objects.filter(id__in=list(removals.waiting_ids())):
+        removals.cancel(copy)
         call_off_deletion(copy)
 
 

@@ -10,19 +10,18 @@ from django.db.models import Count, Q, QuerySet
 from django.utils import timezone
 
 from kb.models.run import Run
-from registry.checkpoints import pins
+from registry.checkpoints import pins, removals
 from registry.checkpoints.compaction import compact_soon
 from registry.checkpoints.status import set_copy_status
-from registry.models.checkpoint import Checkpoint, Copy, Status
+from registry.models.checkpoint import STORED, Checkpoint, Copy, Status
 from registry.policies import policy_of
 from registry.replication.choosing import kept_copies
 from registry.retention.claims import unclaimed
-from registry.retention.planning import STORED, plan
+from registry.retention.planning import plan
 from registry.rules.retention import MIN_KEPT
 from registry.verification.queue import queue_verification, readable_copies
 from trainkeep.manifest import MANIFEST_NAME, ManifestError, read_manifest
 from trainkeep.storage import NotFound, open_location
-from trainkeep_site.core import jobs
 from trainkeep_site.core.locks import lock_history
 
 
@@ -69,7 +68,7 @@ def enforce(run: Run) -> int:
             due = now + timedelta(seconds=policy.grace_seconds)
         elif due <= now:
             set_copy_status(copy, Status.DELETED, "Retention is about to remove its files.")
-            jobs.enqueue("delete_files", key=str(copy.id))
+            removals.queue(copy)
             deleted += 1
         if due != copy.delete_after:
             Copy.objects.filter(id=copy.id).update(delete_after=due)

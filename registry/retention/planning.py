@@ -13,7 +13,7 @@ from kb.models.run import Run
 from registry.aliases.keeping import Aliased, named_by_aliases
 from registry.history import lineage
 from registry.models.attempt import Attempt
-from registry.models.checkpoint import GONE, UNDECIDED, Checkpoint, Copy, Hold, Status, Tier
+from registry.models.checkpoint import GONE, STORED, UNDECIDED, Checkpoint, Copy, Hold, Status, Tier
 from registry.models.policy import RunPolicy
 from registry.policies import policy_of, standing_override
 from registry.replication.choosing import kept_only_there
@@ -23,7 +23,6 @@ from trainkeep.verify.basis import proves_damage
 from trainkeep_site.core import installation
 from trainkeep_site.core.batches import batched
 
-STORED = [status for status in Status if status not in GONE]
 _Checkpoints = dict[uuid.UUID, Checkpoint]
 
 

@@ -2,9 +2,7 @@
 
 from registry.models.checkpoint import UNDECIDED, Checkpoint
 from registry.retention.planning import Plan
-
-# With no worker to verify them, checkpoints must not pile up until the disk is full.
-_UNVERIFIED = 3
+from registry.rules.retention import MOST_UNVERIFIED
 
 
 def to_spare(plan: Plan, *, last_safe: int) -> list[tuple[Checkpoint, str]]:
@@ -28,7 +26,7 @@ def to_spare(plan: Plan, *, last_safe: int) -> list[tuple[Checkpoint, str]]:
         for each, _ in reversed(plan.keep)
         if each.status in UNDECIDED and (horizon is None or each.saved_at >= horizon)
     ]
-    for each in [*waiting[: _UNVERIFIED - 1], *waiting[-1:]]:
+    for each in [*waiting[: MOST_UNVERIFIED - 1], *waiting[-1:]]:
         reasons.setdefault(each.id, "not yet verified")
 
     rows = {each.id: each for each in plan.counted} | {key: row for key, (row, _) in kept.items()}

@@ -10,13 +10,11 @@ from django.db.models import Count, Exists, OuterRef, QuerySet, Sum
 from django.utils import timezone
 
 from kb.models.run import Run
-from registry.models.checkpoint import GONE, Checkpoint, Copy, Status, Tier
+from registry.models.checkpoint import GONE, STORED, Checkpoint, Copy, Tier
 from registry.models.storage import PlanSummary
 from registry.policies import policy_of
 from registry.replication.choosing import kept_copies
 from trainkeep_site.core.batches import batched
-
-_PRESENT = [status for status in Status if status not in GONE]
 
 
 @dataclass
@@ -41,7 +39,7 @@ def held_copies() -> QuerySet[Copy]:
         created_at__gt=OuterRef("created_at"),
         checkpoint__contents=OuterRef("checkpoint__contents"),
     ).exclude(status__in=GONE)
-    return Copy.objects.filter(~Exists(again), status__in=_PRESENT)
+    return Copy.objects.filter(~Exists(again), status__in=STORED)
 
 
 def usage_of(run: Run, surplus: Iterable[Checkpoint]) -> Usage:

@@ -10,6 +10,8 @@ from itertools import accumulate, pairwise
 from statistics import median
 
 MIN_KEPT = 3
+# With no worker to verify them, the checkpoints that are spared meanwhile must not fill the disk.
+MOST_UNVERIFIED = 3
 # How long a checkpoint is kept after the run can no longer fall back on it, in case that is undone.
 SECOND_THOUGHTS = timedelta(days=7)
 # How long after an attempt's end its last reports, and incidents about it, are waited for.

@@ -11,6 +11,7 @@ from kb import incidents
 from kb.models.incident import Incident
 from kb.models.run import Run
 from registry import taint
+from registry.checkpoints import removals
 from registry.checkpoints.status import set_copy_status
 from registry.history.descendants import started_from
 from registry.models.alias import Alias
@@ -21,7 +22,7 @@ from registry.policies import standing_override
 from registry.reliability import changes
 from registry.retention.usage import usage_of
 from registry.runs.archiving import archive
-from registry.verification.criteria import MISMATCH_CODES
+from registry.verification.criteria import had_mismatch
 from registry.verification.queue import readable_copies
 from trainkeep_site.core import installation, jobs
 from trainkeep_site.core.batches import batched
@@ -75,7 +76,7 @@ def delete_run(run: Run, *, files: bool = False, actor: str) -> bool:
     """Returns whether the run is gone. With `files`, it stays until workers have removed them."""
     lock_history()
     run.refresh_from_db()
-    if not files or not (_removable(run).exists() or _removals(run)):
+    if not files or not (_removable(run).exists() or _has_removals(run)):
         _drop_records(run, actor)
         return True
     installation.require_active()
@@ -86,7 +87,7 @@ def delete_run(run: Run, *, files: bool = False, actor: str) -> bool:
     archive(run, actor=actor)
     for copy in _removable(run).select_related("checkpoint").defer("versions", "findings"):
         set_copy_status(copy, Status.DELETED, "Its run is being deleted, with its files.")
-        jobs.enqueue("delete_files", key=str(copy.id))
+        removals.queue(copy)
     text = "Asked to delete the run and its files."
     RunEvent.objects.create(run=run, actor=actor, kind="deleting", text=text)
     payload = {"actor": actor, "since": timezone.now().isoformat()}
@@ -101,7 +102,7 @@ def finish_deletion(run_id: int, *, actor: str, since: str) -> bool:
     run = Run.objects.filter(pk=run_id).first()
     if run is None:
         return True
-    if _removals(run):
+    if _has_removals(run):
         return False
     try:
         if kept := run.events.filter(kind="kept", at__gte=since).first():
@@ -124,18 +125,15 @@ def _removable(run: Run) -> QuerySet[Copy]:
     known = readable_copies().filter(checkpoint__run=run).exclude(versions={})
     # Nor are files that were found to differ from their digests: they may be somebody's new work.
     corrupt = known.filter(status=Status.CORRUPT).values_list("id", "findings")
-    changed = [
-        key for key, findings in corrupt if any(each["code"] in MISMATCH_CODES for each in findings)
-    ]
+    changed = [key for key, findings in corrupt if had_mismatch(findings)]
     return known.exclude(status=Status.MISSING).exclude(id__in=changed)
 
 
-def _removals(run: Run) -> bool:
+def _has_removals(run: Run) -> bool:
     """Whether workers have yet to remove some of its files."""
-    waiting = Job.objects.filter(kind="delete_files", state__in=jobs.UNFINISHED)
     return any(
         Copy.objects.filter(id__in=batch, checkpoint__run=run).exists()
-        for batch in batched(waiting.values_list("key", flat=True))
+        for batch in batched(removals.waiting_ids())
     )
 
 

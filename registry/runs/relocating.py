@@ -13,7 +13,7 @@ from django.core.exceptions import ValidationError
 from django.utils import timezone
 
 from kb.models.run import Run
-from registry.checkpoints import locations
+from registry.checkpoints import locations, removals
 from registry.checkpoints.ownership import require_own_place
 from registry.checkpoints.status import lock_checkpoint, set_copy_status
 from registry.models.checkpoint import GONE, Checkpoint, Copy, Manifest, Status, Tier
@@ -190,8 +190,7 @@ def _finish(relocation: Relocation, status: str, summary: str) -> None:
 def _record(move: Move) -> bool:
     checkpoint = lock_checkpoint(move.copy.checkpoint)
     copy = checkpoint.copies.get(id=move.copy.id)
-    removal = Job.objects.filter(kind="delete_files", key=str(copy.id), state__in=jobs.UNFINISHED)
-    if copy.uri != move.copy.uri or removal.exists():
+    if copy.uri != move.copy.uri or removals.is_waiting(copy):
         return False
     # A verification that is reading the old place would report the copy as missing.
     jobs.cancel("verify", str(copy.id))

@@ -1,16 +1,14 @@
 """What it means when the files at a known place change: damage, a later save, or a restore."""
 
-from registry.checkpoints import copies
+from registry.checkpoints import copies, removals
 from registry.checkpoints.contents import algorithm_of
 from registry.models.checkpoint import Checkpoint, Copy, Manifest, Status
-from registry.verification.criteria import MISMATCH_CODES, Criteria
+from registry.verification.criteria import MISMATCH_CODES, Criteria, has_mismatch
 from registry.verification.identity import Identity, files_of
 from trainkeep.verify import Finding, Report, changed_tensors
 from trainkeep.verify.basis import BASIS
 from trainkeep.verify.profiles import have_same_magnitudes
 from trainkeep.verify.report import error
-from trainkeep_site.core import jobs
-from trainkeep_site.core.models.job import Job
 
 # A save changes many tensors. A stray write changes one, or two if it crosses their border.
 _STRAY_TENSORS = 2
@@ -18,7 +16,7 @@ _STRAY_TENSORS = 2
 
 def are_overwritten(copy: Copy, report: Report) -> bool:
     """Changed bytes are damage, unless they hold a later step or a later save was registered."""
-    if not any(finding.code in MISMATCH_CODES for finding in report.findings):
+    if not has_mismatch(report):
         return False
     return _hold_later_step(copy, report) or any(
         _is_later_save(other, copy, report) for other in copies.at_same_place(copy)
@@ -27,11 +25,10 @@ def are_overwritten(copy: Copy, report: Report) -> bool:
 
 def are_restored(copy: Copy, report: Report, criteria: Criteria, identity: Identity) -> bool:
     """Whether the files of a deleted copy are back, byte for byte, and not about to be removed."""
-    removal = Job.objects.filter(kind="delete_files", key=str(copy.id), state__in=jobs.UNFINISHED)
-    if removal.exists() or report.status == "unreachable":
+    if removals.is_waiting(copy) or report.status == "unreachable":
         return False
     if criteria.expected:
-        return not any(finding.code in MISMATCH_CODES for finding in report.findings)
+        return not has_mismatch(report)
     return bool(identity.contents) and identity.contents == copy.checkpoint.contents
 
 

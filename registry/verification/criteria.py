@@ -12,6 +12,7 @@ from registry.models.checkpoint import GONE, Checkpoint, Copy, DrillState, Manif
 from registry.models.policy import AcceptedFinding
 from registry.verification.queue import request_verification
 from trainkeep.manifest import FileRecord
+from trainkeep.verify import Report
 from trainkeep.verify.basis import is_accepted, likely_keys
 from trainkeep_site.core.errors import Conflict
 
@@ -41,6 +42,16 @@ def criteria_for(copy: Copy) -> Criteria:
 
 def expected_files(checkpoint: Checkpoint) -> list[FileRecord] | None:
     return [FileRecord(**file) for file in checkpoint.manifest.files] or None
+
+
+def has_mismatch(report: Report) -> bool:
+    """Whether the files that were read are not the registered ones."""
+    return any(finding.code in MISMATCH_CODES for finding in report.findings)
+
+
+def had_mismatch(findings: list[dict[str, Any]]) -> bool:
+    """The same, from the stored findings of a copy."""
+    return any(finding["code"] in MISMATCH_CODES for finding in findings)
 
 
 def accepted_keys(run_id: int) -> frozenset[str]:

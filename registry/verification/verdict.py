@@ -8,11 +8,11 @@ from registry.history import lineage, updates
 from registry.models.checkpoint import GONE, Checkpoint, Copy, DrillState, Manifest, Status
 from registry.verification import changes
 from registry.verification.criteria import (
-    MISMATCH_CODES,
     Criteria,
     accepted_keys,
     comparable,
     expected_files,
+    has_mismatch,
 )
 from registry.verification.identity import Identity, files_of
 from registry.verification.queue import queue_verification
@@ -79,7 +79,7 @@ def _was_replaced_by_a_copy(copy: Copy) -> bool:
 
 def _record_reading(copy: Copy, report: Report, criteria: Criteria, identity: Identity) -> None:
     checkpoint, sound = copy.checkpoint, report.status == "verified"
-    faithful = not any(finding.code in MISMATCH_CODES for finding in report.findings)
+    faithful = not has_mismatch(report)
     if faithful or copy.checked_at is None:
         copy.versions = {file.path: file.version for file in report.files}
         copy.is_traced = False

@@ -17,6 +17,7 @@ from registry.drills.starting import soundest_copy
 from registry.drills.witnesses import witness_of
 from registry.models.checkpoint import Copy, Status
 from registry.models.drill import Drill, DrillStatus
+from registry.verification.criteria import expected_files
 from registry.verification.queue import request_verification
 from trainkeep.drill.double_run import Slot, judge_double_run
 from trainkeep.drill.files import WrongBytes
@@ -63,7 +64,7 @@ class _Conductor:
         self.drill, self.lease, self.scratch = drill, lease, scratch
         self.worker = lease.job.worker
         self.copy = self._choose_copy()
-        self.files = staging.registered_files(drill.checkpoint)
+        self.files = expected_files(drill.checkpoint) or []
         self.witness = witness_of(drill.checkpoint)
         self.staged = ""
         self.staged_bases: list[str] = []

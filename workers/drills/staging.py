@@ -10,7 +10,8 @@ from pathlib import Path
 from django.conf import settings
 
 from registry.drills.starting import soundest_copy
-from registry.models.checkpoint import Checkpoint, Copy, Manifest
+from registry.models.checkpoint import Checkpoint, Copy
+from registry.verification.criteria import expected_files
 from registry.verification.limits import limiter_for
 from trainkeep.drill.files import WrongBytes, check_file
 from trainkeep.manifest import FileRecord
@@ -18,11 +19,6 @@ from trainkeep.storage import FileInfo, Location, NotFound, StorageError, open_l
 from workers.drills.errors import Obstacle
 
 Progress = Callable[[float], None]
-
-
-def registered_files(checkpoint: Checkpoint) -> list[FileRecord]:
-    manifest = Manifest.objects.get(checkpoint=checkpoint)
-    return [FileRecord.from_dict(each) for each in manifest.files]
 
 
 def fetch_bases(
@@ -36,7 +32,7 @@ def fetch_bases(
         if (copy := soundest_copy(base)) is None:
             raise Obstacle("storage", f"{problem}: no copy is left that a worker can read.")
         try:
-            paths.append(fetch(copy, registered_files(base), f"base-{len(paths)}"))
+            paths.append(fetch(copy, expected_files(base) or [], f"base-{len(paths)}"))
         except (WrongBytes, StorageError) as error:
             raise Obstacle("storage", f"{problem}: {error}") from error
         base = base.base

@@ -19,7 +19,6 @@ def run(lease: Lease) -> None:
 @transaction.atomic
 def give_up(job: Job) -> None:
     lock_history()
-    job.refresh_from_db()
     for drill in Drill.objects.filter(id=job.key):
         summary = f"The drill's worker failed repeatedly. {job.note}"
         finish_drill(drill, Verdict(INCONCLUSIVE, "worker", summary))

@@ -21,5 +21,3 @@ def run(lease: Lease) -> None:
                     path=f"/nodes/{event.node.name}/",
                     data={"fleet": event.node.fleet.name, "node": event.node.name},
                 )
-    with lease.commit():
-        pass

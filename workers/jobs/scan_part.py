@@ -16,8 +16,7 @@ def run(lease: Lease) -> None:
     row = ScanPart.objects.filter(id=int(lease.job.key))
     part = row.select_related("copy__checkpoint").first()
     if part is None:
-        with lease.commit():
-            return
+        return
     scans = scan_files(
         part.copy.uri,
         part.paths,
