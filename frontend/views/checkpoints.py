@@ -19,7 +19,7 @@ from registry.history.descendants import descendants_of
 from registry.models.checkpoint import Checkpoint, Manifest
 from registry.models.drill import Witness
 from registry.models.policy import AcceptedFinding
-from registry.verification import criteria
+from registry.verification import acceptance, criteria
 from registry.verification.queue import request_verification, verification_progress
 from trainkeep.verify.basis import is_only_likely, likely_keys
 from trainkeep_site.core.errors import Conflict
@@ -102,7 +102,7 @@ def accept_finding(request: HttpRequest, pk: uuid.UUID) -> HttpResponseBase:
     names = ", ".join(f"every “{each[:-1]}”" if each[-1] == ":" else f"“{each}”" for each in keys)
 
     def save(values: dict[str, Any]) -> None:
-        criteria.accept_findings(checkpoint, key, actor=actor(request), **values)
+        acceptance.accept_findings(checkpoint, key, actor=actor(request), **values)
 
     return run_form(
         request,
@@ -117,5 +117,5 @@ def accept_finding(request: HttpRequest, pk: uuid.UUID) -> HttpResponseBase:
 
 @button()
 def withdraw_acceptance(request: HttpRequest, pk: int) -> str:
-    criteria.withdraw_acceptance(get_object_or_404(AcceptedFinding, pk=pk), actor=actor(request))
+    acceptance.withdraw_acceptance(get_object_or_404(AcceptedFinding, pk=pk), actor=actor(request))
     return "The finding counts again."

@@ -24,7 +24,7 @@ from registry.checkpoints.registering import register_checkpoint
 from registry.drills import resume_checks
 from registry.models.checkpoint import Checkpoint, DrillState, Status
 from registry.retention.releasing import set_released
-from registry.verification.criteria import accept_findings
+from registry.verification.acceptance import accept_findings
 from registry.verification.queue import request_verification, verification_progress
 from trainkeep_site.core import authority
 from trainkeep_site.core.api.fields import Body, Id, Name, Step

@@ -2,7 +2,7 @@
 
 from django.urls import path
 
-from registry.api import aliases, checkpoints, descendants, housekeeping, resume, runs
+from registry.api import aliases, checkpoints, descendants, housekeeping, resume, retention, runs
 
 urlpatterns = [
     path("checkpoints/", checkpoints.Checkpoints.as_view()),
@@ -20,9 +20,9 @@ urlpatterns = [
     path("runs/<str:run>/aliases/<str:alias>/", aliases.OneAlias.as_view()),
     path("runs/<str:run>/aliases/<str:alias>/history/", aliases.AliasHistory.as_view()),
     path("runs/<str:run>/policy/", runs.Policy.as_view()),
-    path("runs/<str:run>/retention/", runs.Retention.as_view()),
-    path("runs/<str:run>/retention/release-suspects/", runs.ReleaseSuspects.as_view()),
-    path("runs/<str:run>/retention/spare/", runs.Spare.as_view()),
+    path("runs/<str:run>/retention/", retention.Retention.as_view()),
+    path("runs/<str:run>/retention/release-suspects/", retention.ReleaseSuspects.as_view()),
+    path("runs/<str:run>/retention/spare/", retention.Spare.as_view()),
     path("runs/<str:run>/archive/", housekeeping.Archive.as_view()),
     path("runs/<str:run>/deletion/", housekeeping.Deletion.as_view()),
     path("runs/<str:run>/relocations/", housekeeping.Relocations.as_view()),
