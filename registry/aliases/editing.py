@@ -8,7 +8,7 @@ from registry.aliases import tracking
 from registry.aliases.resolving import Outcome, Resolution, judge, resolve
 from registry.checkpoints import metrics
 from registry.models.alias import Alias, Mode
-from registry.models.checkpoint import Checkpoint
+from registry.models.checkpoint import UNDECIDED, Checkpoint, Status
 from trainkeep.api.aliases import ALIAS_NAME
 from trainkeep_site.core.locks import lock_history
 
@@ -25,6 +25,12 @@ def point_at(run: str, name: str, checkpoint: Checkpoint, *, actor: str) -> Reso
     found = judge(alias, checkpoint)
     if found.outcome == Outcome.UNSAFE:
         raise ValidationError({"checkpoint": found.reason})
+    if not checkpoint.copies.filter(hosts={}, status__in=(Status.VERIFIED, *UNDECIDED)).exists():
+        message = (
+            f"Step {checkpoint.step} has no sound copy on shared storage, and an alias cannot keep "
+            "one on a node. Choose a durable checkpoint."
+        )
+        raise ValidationError({"checkpoint": message})
     if (alias.kind, alias.checkpoint_id) != (Alias.Kind.MANUAL, checkpoint.id):
         alias.kind, alias.metric, alias.mode, alias.problem = Alias.Kind.MANUAL, "", "", ""
         tracking.move(alias, found, f"Set to {checkpoint}.", actor=actor)

@@ -111,8 +111,11 @@ def test_a_checkpoint_counts_once_it_has_a_copy_on_shared_storage(story, saves, 
     story.send("post", f"checkpoints/{fast}/copies/{fast}/report/", report)
     story.run_jobs()
     assert (step_of(story, "best"), step_of(story, "latest")) == (3, 4)
+    refused = story.api.put("/api/v1/runs/llm/aliases/release/", {"checkpoint": fast})
+    assert refused.status_code == 400 and "shared storage" in refused.json()["error"]["message"]
 
     story.send("post", f"checkpoints/{fast}/copies/", {"uri": str(path.parent), "tier": "remote"})
+    story.send("put", "runs/llm/aliases/release/", {"checkpoint": fast})
     story.run_jobs()
 
     assert alias(story, "best")["checkpoint"]["uri"] == str(path.parent)
