@@ -11,6 +11,7 @@ from registry.drills.finishing import cancel_drill
 from registry.models.drill import UNFINISHED, Drill
 from registry.models.game_day import GameDay, Scenario
 from registry.retention.calling_off import call_off_deletions
+from registry.runs.deleting import call_off_run_deletions
 from trainkeep import hostlist
 from trainkeep_site.accounts import audit
 from trainkeep_site.core import installation
@@ -67,6 +68,7 @@ def _drop_waiting_work(actor: str) -> None:
     for drill in Drill.objects.filter(status__in=UNFINISHED).exclude(kind=Drill.Kind.LOAD):
         cancel_drill(drill, actor=actor)
     call_off_deletions()
+    call_off_run_deletions(actor=actor)
 
 
 def _nodes_with_a_dropped_command() -> list[str]:

@@ -21,7 +21,7 @@ from registry.retention.planning import plan
 from registry.rules.retention import MIN_KEPT
 from registry.verification.queue import queue_verification, readable_copies
 from trainkeep.manifest import MANIFEST_NAME, ManifestError, read_manifest
-from trainkeep.storage import NotFound, open_location
+from trainkeep.storage import Location, NotFound, open_location
 from trainkeep_site.core.locks import lock_history
 
 
@@ -77,23 +77,44 @@ def enforce(run: Run) -> int:
 
 def delete_files(copy: Copy) -> Removal:
     """Remove a copy's files, except those that another claims. If one has changed, remove none."""
-    # Where no sound reading gave a list, the files are the ones that were read.
-    registered = {file["path"] for file in copy.checkpoint.manifest.files} or set(copy.versions)
     location = open_location(copy.uri, settings.STORAGE_ROOTS)
     try:
-        present = {info.path: info.version for info in location.files() if info.path in registered}
+        present = _present(copy, location)
     except NotFound:
         return Removal()
-    if changed := [path for path in present if present[path] != copy.versions.get(path)]:
+    if changed := _changed(copy, present):
         return Removal(changed=changed)
     paths = unclaimed(copy, {path: location.uri_of(path) for path in present})
     claimed = sorted(present.keys() - paths)
     with suppress(ManifestError):
         written = read_manifest(location)
         described = {file.path for file in written.files} if written else None
-        if described == registered - {MANIFEST_NAME} and not claimed:
+        if described == _registered(copy) - {MANIFEST_NAME} and not claimed:
             paths.append(MANIFEST_NAME)
     return Removal(claimed=claimed, versioned=location.delete(paths))
+
+
+def changed_files(copy: Copy) -> list[str]:
+    """The paths that would stop `delete_files`. Raises the errors of `trainkeep.storage`."""
+    try:
+        return _changed(copy, _present(copy, open_location(copy.uri, settings.STORAGE_ROOTS)))
+    except NotFound:
+        return []
+
+
+def _registered(copy: Copy) -> set[str]:
+    # Where no sound reading gave a list, the files are the ones that were read.
+    return {file["path"] for file in copy.checkpoint.manifest.files} or set(copy.versions)
+
+
+def _present(copy: Copy, location: Location) -> dict[str, str]:
+    """{path: version} of the registered files that are there."""
+    registered = _registered(copy)
+    return {info.path: info.version for info in location.files() if info.path in registered}
+
+
+def _changed(copy: Copy, present: dict[str, str]) -> list[str]:
+    return [path for path, version in present.items() if version != copy.versions.get(path)]
 
 
 def record_removal(copy: Copy, removal: Removal) -> None:

@@ -1,5 +1,6 @@
 """Deleting a run's records and, if an admin asks for that too, its files."""
 
+import uuid
 from dataclasses import dataclass
 from datetime import timedelta
 
@@ -20,10 +21,12 @@ from registry.models.policy import RunEvent, RunPolicy
 from registry.models.taint import Taint
 from registry.policies import standing_override
 from registry.reliability import changes
+from registry.retention.deletion import Removal, changed_files, record_removal
 from registry.retention.usage import usage_of
 from registry.runs.archiving import archive
 from registry.verification.criteria import had_mismatch
 from registry.verification.queue import readable_copies
+from trainkeep.storage import StorageError
 from trainkeep_site.core import installation, jobs
 from trainkeep_site.core.batches import batched
 from trainkeep_site.core.errors import Conflict
@@ -79,45 +82,90 @@ def delete_run(run: Run, *, files: bool = False, actor: str) -> bool:
     if not files or not (_removable(run).exists() or _has_removals(run)):
         _drop_records(run, actor)
         return True
-    installation.require_active()
-    # No file may go unless the records can.
-    with transaction.atomic():
-        _drop_records(run, actor)
-        transaction.set_rollback(True)
+    _require_deletable(run, actor)
     archive(run, actor=actor)
-    for copy in _removable(run).select_related("checkpoint").defer("versions", "findings"):
-        set_copy_status(copy, Status.DELETED, "Its run is being deleted, with its files.")
-        removals.queue(copy)
     text = "Asked to delete the run and its files."
     RunEvent.objects.create(run=run, actor=actor, kind="deleting", text=text)
-    payload = {"actor": actor, "since": timezone.now().isoformat()}
-    jobs.enqueue(JOB, key=str(run.pk), payload=payload, priority=-1)
+    _queue(run, actor, timezone.now().isoformat())
     return False
 
 
+def continue_deletion(run_id: int, *, actor: str, since: str) -> bool:
+    """Have the files removed if none has changed, or drop the records once the files are gone.
+
+    Returns False while workers are removing files. Call it outside any transaction.
+    """
+    run = Run.objects.filter(pk=run_id).first()
+    if run is None:
+        return True
+    try:
+        copies = _removable(run).defer("findings").iterator(chunk_size=20)
+        changed = {copy.id: paths for copy in copies if (paths := changed_files(copy))}
+    except StorageError as error:
+        _record_refusal(run_id, actor, f"Its files could not be listed: {error}")
+        return True
+    return _take_step(run_id, changed, actor, since)
+
+
+def call_off_run_deletions(*, actor: str) -> None:
+    """For a restored or copied database. The runs stay in the archive."""
+    waiting = Job.objects.filter(kind=JOB, state__in=jobs.UNFINISHED)
+    for key in set(waiting.values_list("key", flat=True)):
+        jobs.cancel(JOB, key)
+        _record_refusal(int(key), actor, installation.INACTIVE)
+
+
+def is_being_deleted(run: Run) -> bool:
+    return Job.objects.filter(kind=JOB, key=str(run.pk), state__in=jobs.UNFINISHED).exists()
+
+
+def _queue(run: Run, actor: str, since: str) -> None:
+    # After the jobs that remove its files.
+    jobs.enqueue(JOB, key=str(run.pk), payload={"actor": actor, "since": since}, priority=-1)
+
+
 @transaction.atomic
-def finish_deletion(run_id: int, *, actor: str, since: str) -> bool:
-    """Drop the records once the files are gone. Returns False while it is too early to say."""
+def _take_step(run_id: int, changed: dict[uuid.UUID, list[str]], actor: str, since: str) -> bool:
     lock_history()
     run = Run.objects.filter(pk=run_id).first()
     if run is None:
         return True
     if _has_removals(run):
         return False
+    copies = list(_removable(run).select_related("checkpoint").defer("versions", "findings"))
+    for copy in copies:
+        if copy.id in changed:
+            record_removal(copy, Removal(changed=changed[copy.id]))
     try:
         if kept := run.events.filter(kind="kept", at__gte=since).first():
             raise Conflict(kept.text)
         if run.archived_at is None:
             raise Conflict("It was taken out of the archive meanwhile.")
-        _drop_records(run, actor)
+        if copies:
+            _require_deletable(run, actor)
+            for copy in copies:
+                set_copy_status(copy, Status.DELETED, "Its run is being deleted, with its files.")
+                removals.queue(copy)
+            _queue(run, actor, since)
+        else:
+            _drop_records(run, actor)
     except Conflict as error:
-        text = f"The run was not deleted. {error}"
-        RunEvent.objects.create(run=run, actor=actor, kind="not_deleted", text=text)
+        _record_refusal(run_id, actor, str(error))
     return True
 
 
-def is_being_deleted(run: Run) -> bool:
-    return Job.objects.filter(kind=JOB, key=str(run.pk), state__in=jobs.UNFINISHED).exists()
+@transaction.atomic
+def _require_deletable(run: Run, actor: str) -> None:
+    """No file may go unless the records can, so this drops them and rolls that back."""
+    installation.require_active()
+    _drop_records(run, actor)
+    transaction.set_rollback(True)
+
+
+def _record_refusal(run_id: int, actor: str, reason: str) -> None:
+    text = f"The run was not deleted. {reason}"
+    for run in Run.objects.filter(pk=run_id):
+        RunEvent.objects.create(run=run, actor=actor, kind="not_deleted", text=text)
 
 
 def _removable(run: Run) -> QuerySet[Copy]:

@@ -9,12 +9,14 @@ from django.utils import timezone
 from kb.models.incident import Incident
 from kb.models.notification import Notification
 from kb.models.run import Run
+from registry.activation import activate
 from registry.drills.schedules import overdue_schedules, start_due_drills
 from registry.models.checkpoint import Copy
 from registry.models.drill import Drill, DrillSchedule
 from registry.verification.scrub import scrub
 from tests.registry.story import flip_bit
 from trainkeep_site.core import jobs
+from trainkeep_site.core.models.installation import Installation
 
 
 @pytest.fixture
@@ -151,13 +153,31 @@ def test_a_copy_that_is_known_to_differ_stays_and_does_not_stop_the_deletion(sto
     assert [story.files[each].exists() for each in saves] == [True, False]
 
 
-def test_a_run_stays_if_one_of_its_files_had_changed(story, saves):
+def test_no_file_goes_if_one_has_changed_unseen(story, saves):
     flip_bit(story.files[saves[0]], keep_mtime=False)
     story.send("delete", "runs/llm/?files=true")
     story.run_jobs()
 
-    assert story.files[saves[0]].exists()
+    assert all(path.exists() for path in story.files.values())
     assert "The run was not deleted" in story.get("runs/llm/events/")["results"][0]["text"]
+    assert story.resume_id() == saves[1]
+
+    story.send("delete", "runs/llm/?files=true")
+    story.run_jobs()
+    assert not Run.objects.exists()
+    assert [story.files[each].exists() for each in saves] == [True, False]
+
+
+@pytest.mark.parametrize("is_activated", [False, True])
+def test_a_restored_database_does_not_go_on_with_a_deletion(story, saves, is_activated):
+    story.send("delete", "runs/llm/?files=true")
+    Installation.objects.update_or_create(pk=1, defaults={"restored_at": timezone.now()})
+    if is_activated:
+        activate(actor="ada")
+    story.run_jobs()
+
+    assert all(path.exists() for path in story.files.values())
+    assert story.resume_id() == saves[1]
 
 
 @pytest.mark.slow
