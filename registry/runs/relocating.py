@@ -19,11 +19,20 @@ from registry.checkpoints.status import lock_checkpoint, set_copy_status
 from registry.models.checkpoint import GONE, Checkpoint, Copy, Manifest, Status, Tier
 from registry.models.policy import RunEvent
 from registry.models.storage import Relocation
+from registry.verification.criteria import had_mismatch
 from registry.verification.limits import limiter_for, reading_threads
 from registry.verification.queue import queue_verification, shared_copies
 from trainkeep.errors import TrainkeepError
-from trainkeep.manifest import FileRecord, Mismatch, read_checked
-from trainkeep.storage import FileInfo, NotFound, StorageError, is_s3, normalize_uri, open_location
+from trainkeep.manifest import FileRecord, Mismatch, checkpoint_files, read_checked
+from trainkeep.storage import (
+    FileInfo,
+    NotFound,
+    OutsideRoots,
+    StorageError,
+    is_s3,
+    normalize_uri,
+    open_location,
+)
 from trainkeep.storage.uris import is_within
 from trainkeep_site.core import jobs
 from trainkeep_site.core.idempotency import create_once, request_digest
@@ -107,7 +116,7 @@ def _candidates(relocation: Relocation) -> Iterator[Move]:
 def check_files(relocation: Relocation, progress: Callable[[float], None]) -> list[Move]:
     """Read every copy at its new place, outside any transaction. Raises Refused.
 
-    A copy that was already gone need not be there, and one that was corrupt need not match.
+    A copy that was already gone need not be there, and one that had changed need not match.
     """
     candidates, moves = list(_candidates(relocation)), []
     for index, move in enumerate(candidates):
@@ -122,7 +131,7 @@ def check_files(relocation: Relocation, progress: Callable[[float], None]) -> li
         except Mismatch as error:
             if status == Status.DELETED:
                 continue
-            if status != Status.CORRUPT:
+            if not (status == Status.CORRUPT and had_mismatch(move.copy.findings)):
                 raise Refused(f"{which} differs at {move.uri}: {error}.") from error
         except StorageError as error:
             raise Refused(f"{which} could not be read at {move.uri}: {error}") from error
@@ -135,9 +144,11 @@ def check_files(relocation: Relocation, progress: Callable[[float], None]) -> li
 
 def _read(move: Move, on_piece: Callable[[memoryview], None]) -> dict[str, str]:
     location = open_location(move.uri, settings.STORAGE_ROOTS, limiter_for(move.uri))
-    if not location.files():
+    if not (found := location.files()):
         raise NotFound(move.uri)
     listed = Manifest.objects.values_list("files", flat=True).get(pk=move.copy.checkpoint_id)
+    if not listed:
+        _compare_sizes(move.copy, found)
 
     def check(file: dict[str, object]) -> FileInfo:
         record = FileRecord.from_dict(file)
@@ -145,6 +156,20 @@ def _read(move: Move, on_piece: Callable[[memoryview], None]) -> dict[str, str]:
 
     with ThreadPoolExecutor(reading_threads() or location.default_threads) as pool:
         return {info.path: info.version for info in pool.map(check, listed)}
+
+
+def _compare_sizes(copy: Copy, found: list[FileInfo]) -> None:
+    """With no digests, only the old files can show that the new ones are incomplete."""
+    try:
+        old = open_location(copy.uri, settings.STORAGE_ROOTS)
+        expected = checkpoint_files(old)
+    except (NotFound, OutsideRoots):
+        return
+    # A checkpoint that is one file may have been given another name.
+    sizes = {old.name if old.is_file else each.path: each.size for each in found}
+    for each in expected:
+        if sizes.get(each.path) != each.size:
+            raise Mismatch(f"{each.path} is missing, or has another size than at the old place")
 
 
 def record_moves(relocation: Relocation, moves: list[Move]) -> None:

@@ -2,6 +2,7 @@
 
 import shutil
 
+import numpy
 import pytest
 
 from registry.checkpoints.pins import set_drill_state
@@ -68,6 +69,21 @@ def test_one_bad_file_changes_nothing(story, root, saves, damage, said):
     assert answer["status"] == "failed" and "Step 1" in answer["summary"]
     assert said in answer["summary"]
     assert locations() == before
+
+
+@pytest.mark.parametrize("kind", ["no digests", "corrupt by its values"])
+def test_half_a_copy_of_an_unverified_checkpoint_is_refused(story, root, kind):
+    if kind == "no digests":
+        saved = story.save(1, 1, verify=False, files=None)
+    else:
+        saved = story.save(1, 1, tensors={"fc1.weight": numpy.full((64, 64), numpy.nan)})
+    shutil.copytree(root / "llm", root / "new")
+    moved(story, root, saved).write_bytes(b"short")
+
+    assert relocate(story, root / "llm", root / "new")["status"] == "failed"
+
+    shutil.copy(story.files[saved], moved(story, root, saved))
+    assert relocate(story, root / "llm", root / "new")["status"] == "done"
 
 
 def test_a_save_at_the_old_place_during_the_check_changes_nothing(story, root, saves):
