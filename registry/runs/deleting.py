@@ -1,6 +1,7 @@
 """Deleting a run's records and, if an admin asks for that too, its files."""
 
 import uuid
+from collections.abc import Iterator
 from dataclasses import dataclass
 from datetime import timedelta
 
@@ -99,8 +100,7 @@ def continue_deletion(run_id: int, *, actor: str, since: str) -> bool:
     if run is None:
         return True
     try:
-        copies = _removable(run).defer("findings").iterator(chunk_size=20)
-        changed = {copy.id: paths for copy in copies if (paths := changed_files(copy))}
+        changed = dict(_changed_copies(run))
     except StorageError as error:
         _record_refusal(run_id, actor, f"Its files could not be listed: {error}")
         return True
@@ -117,6 +117,14 @@ def call_off_run_deletions(*, actor: str) -> None:
 
 def is_being_deleted(run: Run) -> bool:
     return Job.objects.filter(kind=JOB, key=str(run.pk), state__in=jobs.UNFINISHED).exists()
+
+
+def _changed_copies(run: Run) -> Iterator[tuple[uuid.UUID, list[str]]]:
+    # One at a time, since each can list 100,000 files.
+    for key in list(_removable(run).values_list("id", flat=True)):
+        for copy in Copy.objects.filter(id=key):
+            if paths := changed_files(copy):
+                yield key, paths
 
 
 def _queue(run: Run, actor: str, since: str) -> None:

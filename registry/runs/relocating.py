@@ -27,7 +27,6 @@ from trainkeep.manifest import FileRecord, Mismatch, checkpoint_files, read_chec
 from trainkeep.storage import (
     FileInfo,
     NotFound,
-    OutsideRoots,
     StorageError,
     is_s3,
     normalize_uri,
@@ -163,7 +162,7 @@ def _compare_sizes(copy: Copy, found: list[FileInfo]) -> None:
     try:
         old = open_location(copy.uri, settings.STORAGE_ROOTS)
         expected = checkpoint_files(old)
-    except (NotFound, OutsideRoots):
+    except StorageError:  # They were moved, or their storage has been retired.
         return
     # A checkpoint that is one file may have been given another name.
     sizes = {old.name if old.is_file else each.path: each.size for each in found}
