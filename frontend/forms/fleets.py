@@ -1,8 +1,7 @@
 from django import forms
 
-from frontend.forms.fields import Text, TypedDuration, TypedTime, optional_choice
+from frontend.forms.fields import TypedDuration, TypedTime, TypedUntil, optional_choice
 from kb.models.budget import Budget
-from kb.models.fleet import Node
 from trainkeep.causes import CAUSES
 
 
@@ -39,35 +38,7 @@ class BudgetForm(forms.Form):
     )
 
 
-class NodeFilters(forms.Form):
-    q = forms.CharField(label="Name contains", required=False, widget=forms.SearchInput)
-    fleet = forms.CharField(required=False)
-    state = optional_choice(Node.State.choices)
-    rack = forms.CharField(required=False)
-    switch = forms.CharField(required=False)
-
-
-class NodeStateForm(forms.Form):
-    state = forms.ChoiceField(choices=Node.State.choices)
-    reason = Text(2, max_length=2000)
-
-
-class NodeCheckForm(forms.Form):
-    passed = forms.TypedChoiceField(
-        label="Result", choices=[("yes", "Passed"), ("no", "Failed")], coerce="yes".__eq__
-    )
-    summary = Text(2, label="What was tested", max_length=2000)
-    checked_at = TypedTime(label="When", help_text="Empty is now.")
-
-
-class SwapForm(forms.Form):
-    node = forms.CharField(label="Node to take out")
-    spare = forms.CharField(
-        label="Spare to put in",
-        required=False,
-        help_text="Leave empty to use the ready spare that has waited longest.",
-        widget=forms.TextInput({"list": "suggestions"}),
-    )
-
-    def clean_spare(self) -> str | None:
-        return self.cleaned_data["spare"] or None
+class SpanForm(forms.Form):
+    since = TypedTime(label="From", required=True)
+    until = TypedUntil(label="Up to", help_text="A date is included. Empty if it goes on.")
+    label = forms.CharField(label="Where the record comes from", required=False, max_length=200)

@@ -21,6 +21,7 @@ from frontend.forms.fields import (
     record_id,
 )
 from frontend.forms.nodes import NamesNodes
+from kb.assignments import possible_owners
 from kb.fleet.budgets import TIMES
 from kb.incidents.clocks import is_ahead
 from kb.incidents.logs import MAX_LOG_BYTES
@@ -191,6 +192,14 @@ class EditIncidentForm(IncidentForm):
 
 class CommentForm(forms.Form):
     text = Text(2, label="Comment", required=True)
+
+
+class OwnerForm(forms.Form):
+    def __init__(self, current: str, **options: Any) -> None:
+        super().__init__(initial={"owner": current}, **options)
+        names = {current, *possible_owners().values_list("username", flat=True)}
+        choices = [(name, name or "Nobody") for name in sorted({"", *names})]
+        self.fields["owner"] = forms.ChoiceField(choices=choices, required=False)
 
 
 class DismissForm(forms.Form):

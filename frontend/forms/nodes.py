@@ -1,11 +1,10 @@
-"""The forms that name nodes, and those of a node's own page."""
+"""The forms that name nodes, and those of the pages of nodes and spares."""
 
 from typing import Any
 
 from django import forms
 
-from frontend.forms.fields import HostList, Text
-from frontend.forms.fleets import SwapForm
+from frontend.forms.fields import HostList, Text, TypedTime, optional_choice
 from kb.fleet import inventory
 from kb.models.fleet import Fleet, Node
 from trainkeep import hostlist
@@ -76,6 +75,40 @@ class PlaceForm(NamesNodes):
 
     def clean_switch(self) -> str | None:
         return _place(self.cleaned_data["switch"])
+
+
+class NodeFilters(forms.Form):
+    q = forms.CharField(label="Name contains", required=False, widget=forms.SearchInput)
+    fleet = forms.CharField(required=False)
+    state = optional_choice(Node.State.choices)
+    rack = forms.CharField(required=False)
+    switch = forms.CharField(required=False)
+
+
+class NodeStateForm(forms.Form):
+    state = forms.ChoiceField(choices=Node.State.choices)
+    reason = Text(2, max_length=2000)
+
+
+class NodeCheckForm(forms.Form):
+    passed = forms.TypedChoiceField(
+        label="Result", choices=[("yes", "Passed"), ("no", "Failed")], coerce="yes".__eq__
+    )
+    summary = Text(2, label="What was tested", max_length=2000)
+    checked_at = TypedTime(label="When", help_text="Empty is now.")
+
+
+class SwapForm(forms.Form):
+    node = forms.CharField(label="Node to take out")
+    spare = forms.CharField(
+        label="Spare to put in",
+        required=False,
+        help_text="Leave empty to use the ready spare that has waited longest.",
+        widget=forms.TextInput({"list": "suggestions"}),
+    )
+
+    def clean_spare(self) -> str | None:
+        return self.cleaned_data["spare"] or None
 
 
 class SwapOutForm(SwapForm):

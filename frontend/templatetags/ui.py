@@ -25,6 +25,7 @@ from kb.models.fleet import Fleet
 from kb.models.incident import Incident
 from kb.models.notification import Channel
 from kb.notifications import channels
+from kb.retractions import may_remove
 from registry.models.checkpoint import Checkpoint, DrillState
 from registry.models.drill import Drill
 from trainkeep import hostlist
@@ -45,6 +46,7 @@ for _format in (
     register.filter(_format)
 
 register.filter("tone", tone_of)
+register.filter(may_remove)
 
 # No raw HTML, so markup stays text; no images, so nothing is fetched from elsewhere.
 _MARKDOWN = MarkdownIt("commonmark", {"html": False}).enable("table").disable("image")

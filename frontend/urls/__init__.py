@@ -1,13 +1,12 @@
 """Every page."""
 
-from frontend.urls import checkpoints, drills, imports, incidents, loss, nodes, reliability, site
+from frontend.urls import checkpoints, drills, imports, incidents, nodes, reliability, site
 
 urlpatterns = [
     *checkpoints.urlpatterns,
     *drills.urlpatterns,
     *imports.urlpatterns,
     *incidents.urlpatterns,
-    *loss.urlpatterns,
     *nodes.urlpatterns,
     *reliability.urlpatterns,
     *site.urlpatterns,

@@ -36,4 +36,5 @@ urlpatterns = [
     path("runs/<name>/archive/", housekeeping.set_archived, name="run-archive"),
     path("runs/<name>/delete/", housekeeping.delete, name="run-delete"),
     path("runs/<name>/clear-override/", runs.clear_override, name="override-clear"),
+    path("loss-changes/<uuid:pk>/accept/", runs.accept_loss_change, name="loss-change-accept"),
 ]

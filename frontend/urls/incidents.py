@@ -2,7 +2,7 @@
 
 from django.urls import path
 
-from frontend.views import evidence, incident_entry, incidents, merging, time_preview
+from frontend.views import desk, evidence, incident_entry, incidents, merging, time_preview
 
 urlpatterns = [
     path("incidents/<uuid:pk>/evidence/", evidence.add_evidence, name="evidence-new"),
@@ -25,5 +25,9 @@ urlpatterns = [
     path("incidents/<uuid:pk>/merge/", merging.merge, name="incident-merge"),
     path("incidents/<uuid:pk>/unmerge/", merging.unmerge, name="incident-unmerge"),
     path("incidents/<uuid:pk>/split/", merging.split, name="incident-split"),
+    path("incidents/<uuid:pk>/acknowledge/", desk.acknowledge, name="incident-acknowledge"),
+    path("incidents/<uuid:pk>/owner/", desk.assign, name="incident-owner"),
+    path("incidents/comments/<uuid:pk>/remove/", desk.remove_comment, name="comment-remove"),
+    path("incidents/evidence/<uuid:pk>/remove/", desk.remove_evidence, name="evidence-remove"),
     path("time-preview/", time_preview.time_preview, name="time-preview"),
 ]

@@ -2,7 +2,7 @@
 
 from django.urls import path
 
-from frontend.views import nodes, spares, spares_page
+from frontend.views import nodes, spares
 
 urlpatterns = [
     path("nodes/", nodes.node_list, name="nodes"),
@@ -14,7 +14,7 @@ urlpatterns = [
     path("nodes/<name>/remove/", nodes.remove, name="node-remove"),
     path("place-nodes/", nodes.place, name="node-place"),
     path("nodes/<name>/evidence.zip", nodes.download_pack, name="node-pack"),
-    path("fleets/<name>/spares/", spares_page.spares_page, name="fleet-spares"),
+    path("fleets/<name>/spares/", spares.spares_page, name="fleet-spares"),
     path("fleets/<name>/spares/reserve/", spares.reserve, name="spare-reserve"),
     path("fleets/<name>/spares/rotate/", spares.rotate, name="spare-rotate"),
     path("incidents/<uuid:pk>/swap/", spares.swap_in, name="spare-swap"),

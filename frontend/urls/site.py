@@ -6,7 +6,6 @@ from frontend.views import (
     accounts,
     budgets,
     channels,
-    desk,
     home,
     installation,
     runbooks,
@@ -45,9 +44,5 @@ urlpatterns = [
         signatures.delete_signature,
         name="signature-delete",
     ),
-    path("incidents/<uuid:pk>/acknowledge/", desk.acknowledge, name="incident-acknowledge"),
-    path("incidents/<uuid:pk>/owner/", desk.assign, name="incident-owner"),
-    path("incidents/comments/<uuid:pk>/remove/", desk.remove_comment, name="comment-remove"),
-    path("incidents/evidence/<uuid:pk>/remove/", desk.remove_evidence, name="evidence-remove"),
     path("settings/workers/", workers.worker_list, name="workers"),
 ]

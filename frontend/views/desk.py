@@ -3,23 +3,15 @@
 import uuid
 from typing import Any
 
-from django import forms
 from django.http import HttpRequest, HttpResponseBase
 from django.shortcuts import get_object_or_404
 from django.urls import reverse
 
+from frontend.forms.incidents import OwnerForm
 from frontend.pages import actor, button, form_page, posted, run_form
 from kb import assignments, retractions
 from kb.models.evidence import Evidence
 from kb.models.incident import Incident, TimelineEntry
-
-
-class OwnerForm(forms.Form):
-    def __init__(self, current: str, **options: Any) -> None:
-        super().__init__(initial={"owner": current}, **options)
-        names = {current, *assignments.possible_owners().values_list("username", flat=True)}
-        choices = [(name, name or "Nobody") for name in sorted({"", *names})]
-        self.fields["owner"] = forms.ChoiceField(choices=choices, required=False)
 
 
 @button()

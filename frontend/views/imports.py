@@ -37,7 +37,7 @@ def import_page(request: HttpRequest, format: str = "csv") -> HttpResponseBase:
             show_error(form, error)
     context = {"form": form, "format": "csv" if format == "xlsx" else format, "formats": _TABS}
     context |= {"earlier": earlier, "carried": initial.get("column", ())} | _shown(source)
-    return render(request, "frontend/import.html", context)
+    return render(request, "frontend/imports/form.html", context)
 
 
 @page()

@@ -7,8 +7,7 @@ from django.shortcuts import get_object_or_404, redirect, render
 from django.urls import reverse
 
 from frontend.drawings.coverage import draw_coverage
-from frontend.forms.fleets import NodeCheckForm, NodeFilters, NodeStateForm
-from frontend.forms.nodes import MergeNodeForm, PlaceForm
+from frontend.forms.nodes import MergeNodeForm, NodeCheckForm, NodeFilters, NodeStateForm, PlaceForm
 from frontend.metrics import with_metrics
 from frontend.pages import actor, chosen, form_page, page, posted, run_form
 from frontend.paging import paginate

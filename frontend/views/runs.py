@@ -1,3 +1,4 @@
+import uuid
 from typing import Any
 
 from django.db.models import F, OuterRef, QuerySet, Subquery
@@ -20,11 +21,13 @@ from registry.attempts.starts import standing_alarms
 from registry.drills.schedules import is_overdue, schedule_of
 from registry.models.attempt import Attempt
 from registry.models.checkpoint import Checkpoint
+from registry.models.loss import LossChange
 from registry.models.snapshot import RunSnapshot
 from registry.models.telemetry import StepTimes
 from registry.reliability.ettr import run_ettr
 from registry.resume import resume_point
 from registry.runs.deleting import is_being_deleted
+from registry.telemetry import divergences
 from registry.verification.queue import verification_lag
 
 
@@ -110,3 +113,9 @@ def clear_override(request: HttpRequest, name: str) -> str:
             "choose “Resume from here” on its page."
         )
     return news
+
+
+@button()
+def accept_loss_change(request: HttpRequest, pk: uuid.UUID) -> str:
+    divergences.accept(get_object_or_404(LossChange, pk=pk), actor=actor(request))
+    return "Accepted. It taints nothing now, and the loss's new level is the baseline."

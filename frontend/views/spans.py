@@ -2,22 +2,15 @@
 
 from typing import Any
 
-from django import forms
 from django.http import HttpRequest, HttpResponseBase
 from django.shortcuts import get_object_or_404
 from django.urls import reverse
 
-from frontend.forms.fields import TypedTime, TypedUntil
+from frontend.forms.fleets import SpanForm
 from frontend.pages import button, form_page, posted, run_form
 from kb import spans
 from kb.models.fleet import Fleet
 from kb.models.span import ObservedSpan
-
-
-class SpanForm(forms.Form):
-    since = TypedTime(label="From", required=True)
-    until = TypedUntil(label="Up to", help_text="A date is included. Empty if it goes on.")
-    label = forms.CharField(label="Where the record comes from", required=False, max_length=200)
 
 
 @form_page()

@@ -1,1 +1,1 @@
-"""REST routes. The `urlpatterns` of every module here are served under /api/v1/."""
+"""The knowledge base's REST views. `urls` lists their routes."""
