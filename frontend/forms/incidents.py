@@ -1,5 +1,4 @@
 import re
-import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import timedelta, tzinfo
@@ -145,8 +144,6 @@ class NewIncidentForm(IncidentForm):
     # Kept by the page's script: the fields that a log has filled in, and those that a person set.
     filled = forms.CharField(required=False, widget=forms.HiddenInput)
     typed = forms.CharField(required=False, widget=forms.HiddenInput)
-    # Tells a second click on the button from a second incident.
-    nonce = forms.UUIDField(initial=uuid.uuid4, required=False, widget=forms.HiddenInput)
 
     def __init__(self, **options: Any) -> None:
         super().__init__(**options)
@@ -223,7 +220,6 @@ class MergeForm(forms.Form):
 class SplitForm(forms.Form):
     nodes = HostList(required=True, label="Nodes that had another fault")
     title = forms.CharField(label="Its title", required=False, max_length=MAX_TITLE_LENGTH)
-    id = forms.UUIDField(initial=uuid.uuid4, required=False, widget=forms.HiddenInput)
 
 
 class EvidenceForm(forms.Form):

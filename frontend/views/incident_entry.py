@@ -45,7 +45,7 @@ def new_incident(request: HttpRequest) -> HttpResponseBase:
     def save(values: dict[str, Any]) -> str:
         zone = values["log_zone"]
         logs = [(name, read_log(text, zone)) for name, text in form.logs() if text.strip()]
-        nonce, fields = values["nonce"] or uuid.uuid4(), form.stated()
+        fields = form.stated()
         if len(logs) == 1:
             fields["log"] = logs.pop()[1]
         with (
@@ -53,13 +53,10 @@ def new_incident(request: HttpRequest) -> HttpResponseBase:
             _warning_of_new_run(request, fields["run"]),
             transaction.atomic(),
         ):
-            incident, created = incidents.create_incident(
-                id=uuid.uuid5(nonce, request.POST.urlencode()),
-                actor=actor(request),
-                source=Incident.Source.MANUAL,
-                **fields,
+            incident, _ = incidents.create_incident(
+                actor=actor(request), source=Incident.Source.MANUAL, **fields
             )
-            for name, log in logs if created else []:
+            for name, log in logs:
                 incidents.add_log(
                     incident, log, title=name, actor=actor(request), left_empty=fields["left_empty"]
                 )

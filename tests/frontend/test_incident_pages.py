@@ -69,6 +69,13 @@ def test_a_second_click_logs_nothing_twice_but_a_changed_form_does(web):
     ]
 
 
+def test_a_form_that_is_sent_again_with_another_log_loses_neither(web):
+    values = Document(web.get(NEW)).form("title") | {"title": "x"}
+    for words in (b"one", b"two"):
+        web.post(NEW, values | {"log_files": SimpleUploadedFile("job.log", words)})
+    assert sorted(Incident.objects.values_list("evidence__text", flat=True)) == ["one", "two"]
+
+
 def test_an_uploaded_log_suggests_the_fields_and_what_fixed_it_before(web):
     incidents.create_incident(actor="t", title="Old", log=LOG, recovery_action="Reseated the riser")
     upload = SimpleUploadedFile("job.log.gz", gzip.compress(LOG.encode()))
