@@ -77,7 +77,7 @@ class IncidentFilter(Body):
     status = serializers.ChoiceField([*Incident.Status.values, "all"], required=False)
     run = Name(required=False)
     fleet = Name(required=False)
-    node = Name(required=False)
+    node = Text(max_length=8_000, help_text="A name or a host list.")
     cause = serializers.ChoiceField(list(CAUSES), required=False)
     kind = serializers.ChoiceField(Incident.Kind.values, required=False)
     source = serializers.ChoiceField(Incident.Source.values, required=False)  # type: ignore[assignment]

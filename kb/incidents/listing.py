@@ -34,12 +34,11 @@ def list_incidents(
     until: datetime | None = None,
 ) -> QuerySet[Incident]:
     """Newest first. Dismissed and merged ones are left out unless `status` names them or `all`."""
-    node = _as_stored(current_names([node])[0]) if node else ""
     several = any(mark in node for mark in "[,")
     conditions = {
         "run__name": run,
         "fleet__name": fleet,
-        "node_links__node__name": "" if several else node,
+        "node_links__node__name": _as_stored(node) if node and not several else "",
         "cause": cause,
         "kind": kind,
         "source": source,
@@ -64,6 +63,7 @@ def list_incidents(
 
 def _as_stored(name: str) -> str:
     """`GPU017` finds `gpu017`, unless a node has that very name."""
+    [name] = current_names([name])
     if Node.objects.filter(name=name).exists():
         return name
     return Node.objects.filter(name__iexact=name).values_list("name", flat=True).first() or name

@@ -182,6 +182,8 @@ def test_the_node_filter_takes_a_host_list(api, log_incident):
     log_incident(nodes=["gpu9"])
     found = ok(api.get("/api/v1/incidents/", {"node": "gpu[1-3]"}))["results"]
     assert [one["id"] for one in found] == [both["id"]]
+    scattered = ",".join(f"gpu{number}" for number in range(2, 1000, 2))
+    assert ok(api.get("/api/v1/incidents/", {"node": scattered}))["results"] == found
     assert ok(api.get("/api/v1/incidents/", {"node": "gpu[1-"}))["results"] == []
 
 
