@@ -97,6 +97,16 @@ class Filing:
         spread = fleet and spreading.spread_at(_fault(firing), fleet.id, firing.occurred_at)
         return spread if spread and (run is None or spread.incident.run == run) else None
 
+    def _sibling(self, firing: Firing) -> Alert | None:
+        return Alert.objects.filter(
+            name=firing.name,
+            started_at__range=(firing.started_at - _TOGETHER, firing.started_at + _TOGETHER),
+            incident__status=Incident.Status.OPEN,
+            incident__run=None,
+            incident__cause=firing.cause,
+            incident__fleet__name=self._fleet_of(firing) or DEFAULT_FLEET,
+        ).first()
+
     def _report(self, firing: Firing) -> Incident | None:
         # Asked again under the lock, since two Alertmanagers send each alert at the same time.
         if alert := Alert.objects.filter(key=firing.key).first():
@@ -125,7 +135,7 @@ class Filing:
         run = _named_run(firing)
         if firing.host and not _blames(firing) and not run:
             run = run_on([firing.host], firing.occurred_at)
-        if not _blames(firing) and not run and (sibling := _sibling(firing)):
+        if not _blames(firing) and not run and (sibling := self._sibling(firing)):
             return sibling.incident
         now, started_at = timezone.now(), firing.started_at
         # After this time, the alert is a repeat of one that people were notified of long ago.
@@ -171,15 +181,3 @@ def _alert(firing: Firing, incident: Incident) -> Alert:
         started_at=firing.started_at,
         ends_fault=firing.ends_fault,
     )
-
-
-def _sibling(firing: Firing) -> Alert | None:
-    near = Alert.objects.filter(
-        name=firing.name,
-        started_at__range=(firing.started_at - _TOGETHER, firing.started_at + _TOGETHER),
-        incident__status=Incident.Status.OPEN,
-        incident__run=None,
-        incident__cause=firing.cause,
-    )
-    fleet = firing.labels.get("fleet")
-    return next((one for one in near[:100] if one.labels.get("fleet") == fleet), None)

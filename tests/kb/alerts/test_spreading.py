@@ -59,6 +59,13 @@ def test_what_a_person_logged_or_another_fleet_saw_stays_apart(api, send, log_in
     assert sizes(api) == [1, 1, 5]
 
 
+def test_alerts_that_blame_no_node_stay_in_the_fleet_of_their_address(api):
+    for host, fleet in (("g1", "east"), ("g2", "east"), ("g3", "west")):
+        body = {"alerts": [alert("StorageBandwidthLow", host)]}
+        ok(api.post(f"/api/v1/alerts/alertmanager/?fleet={fleet}", body))
+    assert sorted(one["fleet"] for one in listed(api)) == ["east", "west"]
+
+
 def test_the_watchers_reports_and_slurms_outages_are_grouped_too(api, log_incident):
     for n in range(6):
         last = log_incident(source="alert", cause="nvlink", nodes=[f"g{n}"])
