@@ -10,8 +10,10 @@ from django.db import transaction
 from kb.fleet.inventory import current_names, node_names
 from kb.incidents.editing import stamp_progress
 from kb.incidents.merging import HANDED_OVER, OUTAGE_FIELDS, outage_of, state_of
-from kb.incidents.rules import MAX_TITLE_LENGTH
+from kb.incidents.rules import MAX_TITLE_LENGTH, names_any
+from kb.incidents.spreading import narrow
 from kb.incidents.storing import announce, apply_changes, lock, values_of
+from kb.incidents.timeline import was_retitled
 from kb.models.alert import Alert
 from kb.models.assignment import Assignment
 from kb.models.incident import Incident, IncidentNode, Merge, TimelineEntry
@@ -21,6 +23,7 @@ from trainkeep_site.core.batches import batched
 from trainkeep_site.core.bulk import save_fields
 from trainkeep_site.core.errors import Conflict
 from trainkeep_site.core.idempotency import create_once, request_digest
+from trainkeep_site.core.names import SYSTEM_ACTOR
 
 _LATER_TIMES = ("detected_at", "localized_at", "restarted_at", "recovered_at")
 
@@ -83,7 +86,7 @@ def split_incident(
     def create() -> Incident:
         whole, names = lock(incident), set(current_names(asked))
         links = _links_to_split(whole, names)
-        part = _part_of(whole, title or f"{CAUSES[whole.cause]} on {hostlist.compress(names)}")
+        part = _part_of(whole, title or _plain_title(whole, names))
         part.id, part.request_digest, part.created_by = id or uuid.uuid4(), digest, actor
         part.save(force_insert=True)
         text = f"Split off from “{whole.title}” ({whole.id})."
@@ -99,10 +102,23 @@ def split_incident(
         rest = [name for name in values_of(whole)["nodes"] if name not in names]
         text = f"Split “{part.title}” ({part.id}) off."
         apply_changes(whole, {"nodes": rest}, actor=actor, text=text)
-        whole.spreads.update(nodes=len(rest))
+        narrow(whole, names)
+        _retitle(whole, names, rest)
         return part
 
     return create_once(Incident, id, digest, create)
+
+
+def _retitle(whole: Incident, moved: set[str], rest: list[str]) -> None:
+    """A title that a report gave must not name a node that has left. A person's words stay."""
+    is_stated = whole.source in (Incident.Source.MANUAL, Incident.Source.API)
+    if names_any(whole.title, moved) and not is_stated and not was_retitled(whole):
+        changes = {"title": _plain_title(whole, rest)}
+        apply_changes(whole, changes, actor=SYSTEM_ACTOR, kind=TimelineEntry.Kind.REPORT)
+
+
+def _plain_title(whole: Incident, names: Iterable[str]) -> str:
+    return f"{CAUSES[whole.cause]} on {hostlist.compress(names)}"[:MAX_TITLE_LENGTH]
 
 
 def _unchanged_since(merge: Merge, into: Incident) -> dict[str, Any]:

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 from django.core.exceptions import ValidationError
@@ -11,6 +12,7 @@ from kb.fleet.budgets import TIMES
 from kb.fleet.inventory import new_node_warning
 from kb.incidents.fields import IncidentChanges
 from kb.models.incident import Incident
+from trainkeep import hostlist
 from trainkeep.causes import CAUSES, TAINTING_CAUSES
 from trainkeep_site.core.masking.values import masked
 from trainkeep_site.core.text import check_text, clean_text
@@ -54,6 +56,15 @@ def check_incident(incident: Incident, changed: Mapping[str, Any] | None = None)
 
 def clean_title(title: str) -> str:
     return clean_text(" ".join(title.split()), "title", MAX_TITLE_LENGTH, required=True)
+
+
+def names_any(title: str, nodes: set[str]) -> bool:
+    """Whether a title has one of these nodes: by its name, with a domain, or in a host list."""
+    names = set(re.findall(r"[\w-]+", title)) | set(re.findall(r"[\w.-]*\w", title))
+    for hosts in re.findall(r"[\w.-]+\[[\d,-]+\][\w-]*", title):
+        with suppress(hostlist.HostlistError):
+            names.update(hostlist.expand(hosts))
+    return not names.isdisjoint(nodes)
 
 
 def clean_words(values: Mapping[str, Any]) -> dict[str, Any]:

@@ -14,8 +14,10 @@ from django.db.models import F, Q, QuerySet
 from kb.fleet import node_state, placement
 from kb.fleet.named_nodes import named_nodes
 from kb.incidents.merging import merge_incidents
-from kb.incidents.rules import MAX_TITLE_LENGTH
+from kb.incidents.rules import MAX_TITLE_LENGTH, names_any
 from kb.incidents.storing import add_links, announce, apply_changes, lock, lock_surviving
+from kb.incidents.timeline import was_retitled
+from kb.models.alert import Alert
 from kb.models.incident import Incident, Spread, TimelineEntry
 from kb.notifications.incidents import tell_of_spread
 from kb.search.index import reindex
@@ -30,6 +32,7 @@ TOGETHER = timedelta(minutes=2)
 _SOURCES = (Source.ALERT, Source.OUTAGE, Source.CRASH, Source.SCHEDULER)
 _CAUSES = HARDWARE_CAUSES - TAINTING_CAUSES | {"storage"}
 _GROWTH = 1.25
+_FIRST = ". First: "
 
 
 def fault_named(cause: str, details: dict[str, Any]) -> str:
@@ -132,6 +135,18 @@ def widen(spread: Spread, names: Sequence[str], times: Sequence[datetime], *, ac
         _describe(spread)
 
 
+def narrow(incident: Incident, moved: set[str]) -> None:
+    """Describe a locked incident again, now that these nodes were split off."""
+    for spread in incident.spreads.all():
+        spread.incident = incident
+        if names_any(spread.title, moved):
+            first = incident.node_links.earliest("id").node.name
+            alerts = Alert.objects.filter(incident__in=[incident, *incident.merged.all()])
+            alert = alerts.filter(host=first).order_by("started_at").first()
+            spread.title = f"{alert.name if alert else CAUSES[incident.cause]} on {first}"
+        _describe(spread)
+
+
 def describe_spreads() -> None:
     """Catch up with the last few nodes of each. This runs periodically."""
     for spread in _behind():
@@ -184,13 +199,13 @@ def _describe(spread: Spread) -> None:
     nodes = named_nodes(incident)
     spread.nodes = spread.nodes_described = len(nodes)
     spread.save()
-    edits = incident.timeline.filter(kind=TimelineEntry.Kind.EDIT, changes__has_key="title")
-    if incident.run_id is None and not edits.exists():
+    # A job's incident keeps its own title, unless it was a count before the job's report came.
+    if (incident.run_id is None or _FIRST in incident.title) and not was_retitled(incident):
         what = "One fault" if incident.cause == "unknown" else CAUSES[incident.cause]
         shared = placement.in_words(placement.shared_by(nodes))
         where = f"{len(nodes):,} nodes" + (f" that share {shared}" if shared else "")
         # A running count, not an edit: it would flood the timeline.
-        incident.title = f"{what} on {where}. First: {spread.title}"[:MAX_TITLE_LENGTH]
+        incident.title = f"{what} on {where}{_FIRST}{spread.title}"[:MAX_TITLE_LENGTH]
         incident.save(update_fields=["title"])
     reindex(incident)
     tell_of_spread(incident, len(nodes))

@@ -46,3 +46,8 @@ def add_note(incident: Incident, text: str, *, actor: str) -> TimelineEntry:
 def is_untouched(incident: Incident) -> bool:
     """Whether all that is on record about it came from the service itself."""
     return not incident.timeline.exclude(actor=SYSTEM_ACTOR).exists()
+
+
+def was_retitled(incident: Incident) -> bool:
+    """Whether its title comes from an edit, and not from a report."""
+    return incident.timeline.filter(kind=TimelineEntry.Kind.EDIT, changes__has_key="title").exists()

@@ -125,6 +125,8 @@ def test_the_crash_of_a_job_on_some_of_the_nodes_joins_it(api, send, log_inciden
     )
     send([8], minutes=lambda _: 1)
     assert [(one["run"], len(one["nodes"])) for one in listed(api)] == [("llama", 9)]
+    describe_spreads()
+    assert Incident.objects.get().title.startswith("Network on 9 nodes")
 
 
 def test_a_person_splits_nodes_off_for_good(api, send):
@@ -136,6 +138,28 @@ def test_a_person_splits_nodes_off_for_good(api, send):
     assert sizes(api) == [2, 5]
     send([1, 5], resolved=True)
     assert [one["id"] for one in listed(api, status="resolved")] == [part["id"]]
+
+
+def test_after_a_split_the_title_has_only_the_nodes_that_stayed(api, send):
+    send(range(6), apart=True)
+    [whole] = listed(api)
+    ok(api.post(url(whole, "split"), {"nodes": "g[0-1]"}), 201)
+    assert ok(api.get(url(whole)))["title"] == "Network on 4 nodes. First: InfinibandLinkDown on g2"
+
+
+@pytest.mark.parametrize(
+    ("source", "title", "then"),
+    [
+        ("crash", "Link down on g1.example.com", "Network on g[2-3]"),
+        ("crash", "g[1-3] out of service", "Network on g[2-3]"),
+        ("crash", "Link down on g2, seen from g10", None),
+        ("manual", "Link down on g1", None),
+    ],
+)
+def test_a_split_corrects_a_reports_title_but_not_a_persons(api, log_incident, source, title, then):
+    whole = log_incident(title, source=source, cause="network", nodes=["g[1-3]"])
+    ok(api.post(url(whole, "split"), {"nodes": "g1"}), 201)
+    assert ok(api.get(url(whole)))["title"] == (then or title)
 
 
 def test_an_edit_of_the_nodes_does_not_drop_those_that_came_meanwhile(api, send):
