@@ -32,7 +32,7 @@ def remove_comment(entry: TimelineEntry, *, caller: Any) -> None:
         return
     if entry.kind != TimelineEntry.Kind.COMMENT:
         raise ValidationError("Only a comment can be removed from the timeline.")
-    # A merge or a split copies comments, with their time and author.
+    # A merge copies comments, with their time and author.
     copies = TimelineEntry.objects.filter(
         kind=entry.kind, at=entry.at, actor=entry.actor, text=entry.text
     )
@@ -51,6 +51,15 @@ def remove_evidence(evidence: Evidence, *, caller: Any) -> None:
     _require_author(caller, evidence.author)
     if Evidence.objects.filter(id=evidence.id).delete()[0]:
         what = f"the {evidence.kind} “{evidence.title}” ({evidence.digest})"
+        if evidence.url and evidence.url.startswith(evidence.title):
+            # It was given no title, so the timeline has its address, which is its content.
+            what = f"a link ({evidence.digest})"
+            TimelineEntry.objects.filter(
+                incident__in=[incident, *incident.merged.all()],
+                kind=TimelineEntry.Kind.EVIDENCE,
+                actor=evidence.author,
+                text=evidence.title,
+            ).update(text="A link")
         note = f"Removed {what}, which {evidence.author} added at {moment(evidence.added_at)}."
         add_note(incident, note, actor=caller.get_username())
         reindex(incident)

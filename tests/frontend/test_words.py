@@ -178,6 +178,14 @@ def test_an_author_removes_an_attachment_on_the_record(signed_in, api, page):
     assert not EvidenceFile.objects.exists() and listed(api, q="quokka") == []
 
 
+def test_a_removed_link_leaves_no_address_behind(api, log_incident):
+    incident = log_incident()
+    link = ok(api.post(url(incident, "evidence"), {"url": "http://graphs.invalid/quokka"}), 201)
+    assert api.delete(url(incident, f"evidence/{link['id']}")).status_code == 204
+    timeline = api.get(url(incident, "timeline")).text
+    assert link["digest"] in timeline and "quokka" not in timeline
+
+
 def test_the_page_acknowledges_and_hands_over(signed_in, page):
     ada, bo = signed_in("oncall", "ada"), signed_in("oncall", "bo")
     assert "Owned by ada" in text_of(ada.post(f"{page}acknowledge/", {"back": page}, follow=True))
