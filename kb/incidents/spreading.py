@@ -199,8 +199,9 @@ def _describe(spread: Spread) -> None:
     nodes = named_nodes(incident)
     spread.nodes = spread.nodes_described = len(nodes)
     spread.save()
-    # A job's incident keeps its own title, unless it was a count before the job's report came.
-    if (incident.run_id is None or _FIRST in incident.title) and not was_retitled(incident):
+    # Not the title of a job's own incident, nor of one that a person has merged this into.
+    is_first_reports = incident.run_id is None and incident.title == spread.title
+    if (is_first_reports or _FIRST in incident.title) and not was_retitled(incident):
         what = "One fault" if incident.cause == "unknown" else CAUSES[incident.cause]
         shared = placement.in_words(placement.shared_by(nodes))
         where = f"{len(nodes):,} nodes" + (f" that share {shared}" if shared else "")

@@ -162,6 +162,14 @@ def test_a_split_corrects_a_reports_title_but_not_a_persons(api, log_incident, s
     assert ok(api.get(url(whole)))["title"] == (then or title)
 
 
+def test_a_persons_title_outlasts_the_alerts_that_were_merged_into_it(api, send, log_incident):
+    send(range(5))
+    [spread], own = listed(api), log_incident("Leaf 7 lost its power", occurred_at=START)
+    ok(api.post(url(spread, "merge"), {"into": own["id"]}))
+    send(range(5, 10))
+    assert [(one["title"], len(one["nodes"])) for one in listed(api)] == [(own["title"], 10)]
+
+
 def test_an_edit_of_the_nodes_does_not_drop_those_that_came_meanwhile(api, send):
     send(range(5))
     [seen] = listed(api)
