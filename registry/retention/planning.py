@@ -176,8 +176,9 @@ def _safe_elsewhere(checkpoints: _Checkpoints) -> frozenset[Hashable]:
 
 
 def _in_use(run: Run, checkpoints: _Checkpoints) -> dict[uuid.UUID, str]:
-    forks = Attempt.objects.filter(~Q(run=run), implicit=False).values_list("parent", "run__name")
-    reasons = {key: f"forked by {name}" for key, name in _pointing_at(checkpoints, forks, "parent")}
+    """No reason names another run, which the reader's token may not cover."""
+    forks = Attempt.objects.filter(~Q(run=run), implicit=False).values_list("parent", flat=True)
+    reasons = dict.fromkeys(_pointing_at(checkpoints, forks, "parent"), "forked by another run")
     elsewhere = Checkpoint.objects.filter(~Q(run=run), ~Q(status=Status.DELETED))
     bases = _pointing_at(checkpoints, elsewhere.values_list("base", flat=True), "base")
     reasons |= dict.fromkeys(bases, "a base in another run")

@@ -243,6 +243,12 @@ def test_what_is_pinned_held_forked_or_built_upon_is_spared(story, saved):
     assert {1, 3, 4, 5} <= set(steps(story, "keep"))
 
 
+def test_the_plan_does_not_name_a_run_that_forked_this_one(story, saved):
+    story.start(20, "unannounced", weights_from=saved[4])
+    plan = story.api.get("/api/v1/runs/llm/retention/").content.decode()
+    assert "forked by another run" in plan and "unannounced" not in plan
+
+
 def test_fewer_than_three_cannot_be_asked_for(story, saved):
     response = story.api.patch("/api/v1/runs/llm/policy/", {"keep_last": 2})
     assert "keep_last" in response.json()["error"]["fields"]
