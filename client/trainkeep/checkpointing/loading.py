@@ -2,10 +2,8 @@
 
 import re
 import time
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Protocol
 
 from trainkeep.api.client import route
 from trainkeep.api.errors import ResumeUndecided
@@ -13,43 +11,12 @@ from trainkeep.api.reporter import Reporter
 from trainkeep.checkpointing import uploads
 from trainkeep.checkpointing.resume import Resolver, ResumePoint
 from trainkeep.distributed.launch import node_name
+from trainkeep.distributed.team import Alone, Team
 from trainkeep.manifest import FileRecord, ManifestError, hash_files, read_manifest
 from trainkeep.storage import NotFound, RateLimiter, StorageError, is_s3, open_location
 
 # Ours, DCP's, the Transformers Trainer's and DeepSpeed ZeRO's.
 _RANK_IN_NAME = re.compile(r"(?:^|/)(?:rank-|__|rng_state_|\w*zero_pp_rank_)(\d+)[._][^/]*$")
-
-
-class Team(Protocol):
-    """The processes that load one checkpoint together."""
-
-    rank: int
-    size: int
-
-    @property
-    def node(self) -> str: ...
-
-    @property
-    def neighbours(self) -> list[int]: ...
-
-    def on_each(self, action: Callable[[], Any]) -> list[Any]: ...
-
-    def on_first(self, action: Callable[[], Any]) -> Any: ...
-
-
-class Alone:
-    """A team with a single process, used by the command-line tools."""
-
-    rank, size = 0, 1
-
-    def __init__(self) -> None:
-        self.node, self.neighbours = node_name(), [0]
-
-    def on_each(self, action: Callable[[], Any]) -> list[Any]:
-        return [action()]
-
-    def on_first(self, action: Callable[[], Any]) -> Any:
-        return action()
 
 
 @dataclass

@@ -11,9 +11,9 @@ from trainkeep.api.client import route, timestamp
 from trainkeep.api.disk import UnreadableRecord, read_record, write_record
 from trainkeep.api.errors import GuardTripped
 from trainkeep.api.run_context import RunContext
+from trainkeep.distributed.team import Team
 from trainkeep.divergence import Change
 from trainkeep.errors import TrainkeepError
-from trainkeep.guards.team import Team
 
 logger = logging.getLogger("trainkeep")
 

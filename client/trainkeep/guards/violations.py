@@ -9,9 +9,9 @@ from trainkeep.api.client import timestamp
 from trainkeep.api.disk import read_record, write_record
 from trainkeep.api.errors import GuardTripped, ResumeError
 from trainkeep.api.run_context import RunContext
+from trainkeep.distributed.team import Team
 from trainkeep.guards.judging import Guards, Violation
 from trainkeep.guards.rises import Rises
-from trainkeep.guards.team import Team
 
 logger = logging.getLogger("trainkeep")
 

@@ -12,11 +12,11 @@ from trainkeep.api.disk import UnreadableRecord, read_record, write_record
 from trainkeep.api.errors import GuardTripped, ResumeError, StartRefused
 from trainkeep.api.run_context import RunContext
 from trainkeep.diagnose.progress import Figures
+from trainkeep.distributed.team import Alone
 from trainkeep.divergence import WINDOW
 from trainkeep.errors import TrainkeepError
 from trainkeep.guards.judging import Guards, Judge, StepNumbers, Violation
 from trainkeep.guards.rises import Rises
-from trainkeep.guards.team import Alone
 from trainkeep.guards.violations import Responder, earlier_violations, trips_path
 from trainkeep.launcher.logged_losses import LoggedLosses
 
