@@ -16,7 +16,7 @@ from registry.resume.answer import Skipped
 from registry.resume.usability import Allocation, Unusable
 from registry.rules.resume import Candidate, Cost
 from registry.verification.criteria import accepted_keys, has_full_saves
-from trainkeep.checkpointing.resume import FAST_COPY
+from trainkeep.checkpointing.resume_point import FAST_COPY
 from trainkeep.verify.basis import is_accepted
 
 MAX_SKIPPED = 500

@@ -27,7 +27,7 @@ from trainkeep.checkpointing.loading import (
 )
 from trainkeep.checkpointing.peers import Parcel, Piece, exchange
 from trainkeep.checkpointing.rank_state import rank_file
-from trainkeep.checkpointing.resume import ResumePoint
+from trainkeep.checkpointing.resume_point import ResumePoint
 from trainkeep.checkpointing.state import STATE_FILE
 from trainkeep.distributed.ranks import Ranks
 from trainkeep.manifest import FileRecord

@@ -9,7 +9,8 @@ from trainkeep.api.client import route
 from trainkeep.api.errors import ResumeUndecided
 from trainkeep.api.reporter import Reporter
 from trainkeep.checkpointing import uploads
-from trainkeep.checkpointing.resume import Resolver, ResumePoint
+from trainkeep.checkpointing.resume import Resolver
+from trainkeep.checkpointing.resume_point import ResumePoint
 from trainkeep.distributed.launch import node_name
 from trainkeep.distributed.team import Alone, Team
 from trainkeep.manifest import FileRecord, ManifestError, hash_files, read_manifest

@@ -9,7 +9,7 @@ from trainkeep.api.client import route
 from trainkeep.api.disk import read_record, write_record
 from trainkeep.api.run_context import RunContext
 from trainkeep.checkpointing.loading import report_copy
-from trainkeep.checkpointing.resume import FAST_COPY
+from trainkeep.checkpointing.resume_point import FAST_COPY
 from trainkeep.errors import TrainkeepError
 from trainkeep.manifest import FileRecord, read_manifest
 from trainkeep.storage import NotFound, is_s3

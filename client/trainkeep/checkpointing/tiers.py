@@ -23,7 +23,7 @@ from trainkeep.checkpointing.copying import copy_file
 from trainkeep.checkpointing.fast_directory import FastDirectory, Space, make_room
 from trainkeep.checkpointing.loading import owner_of
 from trainkeep.checkpointing.pending_saves import drop_pending_save, note_pending_save, register
-from trainkeep.checkpointing.resume import FAST_COPY, ResumePoint
+from trainkeep.checkpointing.resume_point import FAST_COPY, ResumePoint
 from trainkeep.checkpointing.saver import Saver
 from trainkeep.checkpointing.snapshot import Snapshot, make_stager
 from trainkeep.checkpointing.state import State

@@ -7,7 +7,7 @@ from typing import Any
 
 from trainkeep.api.client import route
 from trainkeep.api.run_context import RunContext
-from trainkeep.checkpointing.resume import ResumePoint
+from trainkeep.checkpointing.resume_point import ResumePoint
 from trainkeep.errors import TrainkeepError
 
 _POLL_SECONDS, _REQUEST_SECONDS = 3.0, 10.0

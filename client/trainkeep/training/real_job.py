@@ -27,7 +27,7 @@ from trainkeep.checkpointing.assembly import Assembly, comes_in_pieces
 from trainkeep.checkpointing.commit import Checkpoint
 from trainkeep.checkpointing.loading import local_path, problem_with
 from trainkeep.checkpointing.post_save_sync import PostSaveSync
-from trainkeep.checkpointing.resume import ResumePoint
+from trainkeep.checkpointing.resume_point import ResumePoint
 from trainkeep.checkpointing.saver import Saver
 from trainkeep.distributed.ranks import Ranks
 from trainkeep.drill.mode import MINIMUM_STEPS

@@ -12,7 +12,8 @@ from trainkeep.api.run_context import RunContext, home_of
 from trainkeep.api.run_name import RunName, find_run_name
 from trainkeep.api.start_check import StartCheck
 from trainkeep.checkpointing import pending_saves
-from trainkeep.checkpointing.resume import Resolver, ResumePoint
+from trainkeep.checkpointing.resume import Resolver
+from trainkeep.checkpointing.resume_point import ResumePoint
 from trainkeep.distributed.ranks import Ranks
 from trainkeep.errors import TrainkeepError
 from trainkeep.storage.uris import normalize_uri

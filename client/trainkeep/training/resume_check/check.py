@@ -12,7 +12,7 @@ import torch
 from trainkeep.api.client import route
 from trainkeep.api.errors import StateMismatch
 from trainkeep.api.run_context import RunContext
-from trainkeep.checkpointing.resume import ResumePoint
+from trainkeep.checkpointing.resume_point import ResumePoint
 from trainkeep.distributed.ranks import Ranks
 from trainkeep.distributed.sharding import data_parallel_group
 from trainkeep.drill.digests import start_digest

@@ -14,7 +14,7 @@ from trainkeep.api.client import RequestRefused, route
 from trainkeep.api.disk import read_record, write_record
 from trainkeep.api.run_context import PRIVATE_DIRECTORY, RunContext
 from trainkeep.checkpointing.commit import Committer
-from trainkeep.checkpointing.resume import ResumePoint
+from trainkeep.checkpointing.resume_point import ResumePoint
 from trainkeep.distributed.ranks import Ranks
 from trainkeep.drill.record import Record, count_tensors, join_ranks
 from trainkeep.errors import TrainkeepError
