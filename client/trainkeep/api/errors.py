@@ -1,6 +1,6 @@
 """What a training script may want to catch."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from trainkeep.errors import TrainkeepError
 
@@ -31,6 +31,10 @@ class StateMismatch(ResumeError):
     def __init__(self, message: str, part: str | None = None) -> None:
         super().__init__(message)
         self.part = part
+
+
+# Is told of each part that cannot be restored. It raises, unless the resume need not be exact.
+OnMismatch = Callable[[StateMismatch], None]
 
 
 class SaveFailed(TrainkeepError):

@@ -35,7 +35,7 @@ from trainkeep.storage import Changed, NotFound, Unreachable, is_s3, open_locati
 
 logger = logging.getLogger("trainkeep")
 
-_SLOWEST_RANK_SECONDS = 4 * 3600
+SLOWEST_RANK_SECONDS = 4 * 3600
 # The older ones are of saves that failed.
 _MOST_EARLY_WITNESSES = 4
 
@@ -205,7 +205,7 @@ class Committer:
         except Exception as error:
             failure = error
             self._ranks.post(topic, {"error": str(error)})
-        receipts = self._ranks.collect(topic, _SLOWEST_RANK_SECONDS) if self._ranks.is_first else []
+        receipts = self._ranks.collect(topic, SLOWEST_RANK_SECONDS) if self._ranks.is_first else []
         if failure:
             raise failure
         files: dict[str, dict[str, Any]] = {}
@@ -234,7 +234,7 @@ class Committer:
 
     def _hash_on_node(self, topic: str, draft: Draft) -> list[FileRecord]:
         """A node's first rank hashes all that lies on it, once its neighbours have finished."""
-        self._ranks.meet_neighbours(topic, _SLOWEST_RANK_SECONDS)
+        self._ranks.meet_neighbours(topic, SLOWEST_RANK_SECONDS)
         if not (self._ranks.leads_node and Path(draft.source).exists()):
             return []
         return hash_files(draft.source)

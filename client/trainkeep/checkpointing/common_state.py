@@ -1,12 +1,12 @@
 """The objects that are the same on every rank, each in a file that rank 0 writes."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from trainkeep.api.errors import StateMismatch
+from trainkeep.api.errors import OnMismatch, StateMismatch
 from trainkeep.checkpointing.optimizer_state import check_groups, load_optimizer
 from trainkeep.checkpointing.torch_files import load_file, portable
 
@@ -33,7 +33,7 @@ class CommonState:
             for name, holder in self._holders.items()
         }
 
-    def read(self, directory: Path, on_mismatch: Callable[[StateMismatch], None]) -> None:
+    def read(self, directory: Path, on_mismatch: OnMismatch) -> None:
         retyped: set[torch.Tensor] = set()
         for name, holder in self._holders.items():
             path, kind = directory / f"{name}.pt", name.partition("-")[0]
@@ -55,9 +55,7 @@ def weights_mismatch(missing: Sequence[str], unexpected: Sequence[str]) -> State
     return StateMismatch(f"The weights do not fit. {message}", "weights")
 
 
-def _read_weights(
-    model: torch.nn.Module, path: Path, on_mismatch: Callable[[StateMismatch], None]
-) -> set[torch.Tensor]:
+def _read_weights(model: torch.nn.Module, path: Path, on_mismatch: OnMismatch) -> set[torch.Tensor]:
     """Return the parameters that were saved in another type than they have now."""
     saved = load_file(path)
     missing, unexpected = model.load_state_dict(saved, strict=False)
@@ -72,7 +70,7 @@ def _read_optimizer(
     optimizer: Any,
     path: Path,
     retyped: set[torch.Tensor],
-    on_mismatch: Callable[[StateMismatch], None],
+    on_mismatch: OnMismatch,
 ) -> None:
     saved = load_file(path)
     groups = saved.get("param_groups")
@@ -82,9 +80,7 @@ def _read_optimizer(
         load_optimizer(optimizer, saved, retyped)
 
 
-def _read_scheduler(
-    scheduler: Any, path: Path, on_mismatch: Callable[[StateMismatch], None]
-) -> None:
+def _read_scheduler(scheduler: Any, path: Path, on_mismatch: OnMismatch) -> None:
     saved = load_file(path)
     try:
         scheduler.load_state_dict(saved)

@@ -2,10 +2,10 @@
 
 import copy
 import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
-from trainkeep.api.errors import StateMismatch
+from trainkeep.api.errors import OnMismatch, StateMismatch
 from trainkeep.checkpointing.loaders.cursor import Cursor
 from trainkeep.checkpointing.loaders.look_ahead import is_prepared
 from trainkeep.errors import TrainkeepError
@@ -17,7 +17,6 @@ _LOST_PLACE = (
     "its place. Evaluate with a second loader."
 )
 
-OnMismatch = Callable[[StateMismatch], None]
 # The key under which a GlobalBatchSampler's position is saved.
 GLOBAL = "global"
 

@@ -1,20 +1,20 @@
 """The optimizers of the first FSDP, whose flat parameters only torch can turn into named shards."""
 
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
 import torch
 
-from trainkeep.api.errors import StateMismatch
+from trainkeep.api.errors import OnMismatch
 from trainkeep.checkpointing.optimizer_state import (
     casts_undone,
     check_groups,
     parameters_of,
-    stepping_optimizer,
 )
 from trainkeep.checkpointing.sharded_optimizers import room_for, state_after_step
+from trainkeep.drill.state import stepping_optimizer
 
 
 class FlatOptimizers:
@@ -49,7 +49,7 @@ class FlatOptimizers:
             "param_groups": room_for(listed.get("param_groups", [])),
         }
 
-    def check(self, loaded: dict[str, Any], on_mismatch: Callable[[StateMismatch], None]) -> None:
+    def check(self, loaded: dict[str, Any], on_mismatch: OnMismatch) -> None:
         if self._optimizers and (
             mismatch := check_groups(self._live_groups, loaded["param_groups"])
         ):

@@ -6,8 +6,8 @@ from typing import Any
 
 from torch.utils.data import DataLoader
 
-from trainkeep.api.errors import StateMismatch
-from trainkeep.checkpointing.data_position import GLOBAL, DataPosition, OnMismatch, announce_epoch
+from trainkeep.api.errors import OnMismatch, StateMismatch
+from trainkeep.checkpointing.data_position import GLOBAL, DataPosition, announce_epoch
 from trainkeep.checkpointing.global_sampler import GlobalBatchSampler, Place
 from trainkeep.checkpointing.loaders.generators import holders_in
 from trainkeep.checkpointing.loaders.look_ahead import is_prepared

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from trainkeep.api.errors import StateMismatch
+from trainkeep.drill.state import stepping_optimizer
 
 
 def load_optimizer(
@@ -34,7 +35,7 @@ def casts_undone(optimizer: Any, retyped: Collection[torch.Tensor] = ()) -> Iter
 
     def after(_: Any) -> None:
         saved, earlier_groups = loading.pop()
-        undo_casts(optimizer, saved, retyped)
+        _undo_casts(optimizer, saved, retyped)
         for earlier, group in zip(earlier_groups, optimizer.param_groups, strict=True):
             for key, value in earlier.items():  # A CUDA graph needs its learning rate on the GPU.
                 if isinstance(value, torch.Tensor) and isinstance(group.get(key), torch.Tensor):
@@ -47,7 +48,7 @@ def casts_undone(optimizer: Any, retyped: Collection[torch.Tensor] = ()) -> Iter
         yield
 
 
-def undo_casts(
+def _undo_casts(
     optimizer: Any, saved: Mapping[str, Any], retyped: Collection[torch.Tensor] = ()
 ) -> None:
     """Call after `load_state_dict(saved)`.
@@ -85,13 +86,6 @@ def groups_mismatch(saved: str, live: str) -> StateMismatch:
 
 def parameters_of(optimizer: Any) -> list[torch.Tensor]:
     return [weight for group in optimizer.param_groups for weight in group["params"]]
-
-
-def stepping_optimizer(optimizer: Any) -> Any:
-    """The one inside the wrappers of Accelerate and Lightning."""
-    while isinstance(getattr(optimizer, "optimizer", None), torch.optim.Optimizer):
-        optimizer = optimizer.optimizer
-    return optimizer
 
 
 def _uncast(live: Any, saved: Any, may_pack: bool) -> Any:

@@ -1,7 +1,6 @@
 """What rank 0 asks the registry after each save: known taint, retention and the interval."""
 
 import logging
-import shutil
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -37,10 +36,6 @@ class PostSaveSync:
         if self._context.client and not self._is_requested:
             client, self._is_requested = self._context.client, True
             self._thread.submit(lambda: self._do_round(client))
-
-    def discard(self, leftovers: list[Path]) -> None:
-        for path in leftovers:
-            self._thread.submit(lambda path=path: shutil.rmtree(path, ignore_errors=True))  # type: ignore[misc]
 
     def in_background(self, chore: Callable[[], None]) -> None:
         self._thread.submit(chore)

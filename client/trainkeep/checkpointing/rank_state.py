@@ -1,13 +1,13 @@
 """What each rank saves for itself: generators, data position, buffers and extra objects."""
 
 import logging
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from trainkeep.api.errors import StateMismatch
+from trainkeep.api.errors import OnMismatch, StateMismatch
 from trainkeep.checkpointing.data_position import DataPosition, restore_position
 from trainkeep.checkpointing.freezing import Freezing
 from trainkeep.checkpointing.resizing import state_for_rank
@@ -53,9 +53,7 @@ class RankState:
             state["requires_grad"] = changes
         return portable({**state, "rng_state": capture_rng(self._model)}, copy=False)
 
-    def read(
-        self, directory: Path, facts: dict[str, Any], on_mismatch: Callable[[StateMismatch], None]
-    ) -> None:
+    def read(self, directory: Path, facts: dict[str, Any], on_mismatch: OnMismatch) -> None:
         """A collective."""
         ranks, saved_size = self._ranks, facts["world_size"]
 
@@ -73,7 +71,7 @@ class RankState:
         self,
         state: dict[str, Any],
         facts: dict[str, Any],
-        on_mismatch: Callable[[StateMismatch], None],
+        on_mismatch: OnMismatch,
     ) -> None:
         restore_position(self._data, state.get("dataloader"), facts, self._ranks.size, on_mismatch)
         self._freezing.repeat(state.get("requires_grad", {}))

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from trainkeep.api.errors import StateMismatch
+from trainkeep.api.errors import OnMismatch, StateMismatch
 from trainkeep.checkpointing.common_state import weights_mismatch
 from trainkeep.checkpointing.optimizer_state import check_groups, load_optimizer, parameters_of
 from trainkeep.checkpointing.peers import Piece
@@ -17,8 +17,6 @@ from trainkeep.checkpointing.shards import Shards
 from trainkeep.checkpointing.torch_files import load_file
 from trainkeep.distributed.ranks import Ranks
 from trainkeep.distributed.sharding import is_dtensor, is_sharded, unwrap
-
-OnMismatch = Callable[[StateMismatch], None]
 
 
 def read_other_kind(

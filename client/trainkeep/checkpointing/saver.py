@@ -1,8 +1,10 @@
 """What a trainer integration calls around a save."""
 
+import shutil
 import time
 import uuid
 from collections.abc import Callable, Iterable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -28,14 +30,10 @@ class Saver:
         on_save: Callable[..., dict[str, Any]],
     ) -> None:
         """`on_save` is told of each save, and returns fields to register with it."""
-        self._context, self._ranks, self._post_save, self._scratch = (
-            context,
-            ranks,
-            post_save,
-            scratch,
-        )
+        self._context, self._ranks = context, ranks
+        self._post_save, self._scratch = post_save, scratch
         self.on_save = on_save
-        self._ids = uuid.uuid4() if ranks.size == 1 else ranks.on_first(uuid.uuid4)
+        self._ids = ranks.on_first(uuid.uuid4)
         self.committer = Committer(context, ranks, after_commit=post_save.request)
         self._drain: Background | None = None
 
@@ -79,7 +77,8 @@ class Saver:
             context, notes = self._context, uploads.unfinished(self._context)
             self._post_save.in_background(lambda: uploads.clean_up(context, directory, notes))
         elif self._ranks.is_first:
-            self._post_save.discard(list(layout.staging(directory, self._context).glob("*")))
+            for path in layout.staging(directory, self._context).glob("*"):
+                self._post_save.in_background(partial(shutil.rmtree, path, ignore_errors=True))
 
     def commit(
         self, checkpoint: Checkpoint, draft: Draft, blocking_seconds: float | None, **fields: Any

@@ -7,21 +7,21 @@ checkpoint says which parameters have state, and saving changes nothing.
 
 import logging
 from collections import OrderedDict, defaultdict
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import torch
 from torch.utils._pytree import tree_map_only
 
-from trainkeep.api.errors import StateMismatch
+from trainkeep.api.errors import OnMismatch, StateMismatch
 from trainkeep.checkpointing.optimizer_state import (
     groups_mismatch,
     load_optimizer,
     parameters_of,
-    stepping_optimizer,
 )
 from trainkeep.checkpointing.torch_files import portable
 from trainkeep.distributed.sharding import is_dtensor
+from trainkeep.drill.state import stepping_optimizer
 
 logger = logging.getLogger("trainkeep")
 
@@ -68,7 +68,7 @@ class ShardedOptimizers:
                     state[name] = room_for(saved[name])
         return {"state": state, "param_groups": room_for(listed.get("param_groups", []))}
 
-    def check(self, loaded: dict[str, Any], on_mismatch: Callable[[StateMismatch], None]) -> None:
+    def check(self, loaded: dict[str, Any], on_mismatch: OnMismatch) -> None:
         saved = [group["params"] for group in loaded["param_groups"]]
         live = self._names_by_group()
         if live and not saved:

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from trainkeep.api.errors import ResumeError, SaveFailed, StateMismatch
+from trainkeep.api.errors import OnMismatch, ResumeError, SaveFailed
 from trainkeep.checkpointing.common_state import weights_mismatch
 from trainkeep.checkpointing.flat_optimizers import FlatOptimizers
 from trainkeep.checkpointing.peers import Piece
@@ -60,7 +60,7 @@ class Shards:
     def read(
         self,
         directory: Path,
-        on_mismatch: Callable[[StateMismatch], None],
+        on_mismatch: OnMismatch,
         complete: Callable[[list[Piece]], None] | None,
     ) -> None:
         import torch.distributed.checkpoint as dcp
@@ -91,7 +91,7 @@ class Shards:
         self,
         weights: dict[str, Any],
         saved: dict[str, Any],
-        on_mismatch: Callable[[StateMismatch], None],
+        on_mismatch: OnMismatch,
     ) -> None:
         # In a pipeline, a saved weight may belong to another rank.
         held = self._ranks.highest(*(name in weights for name in saved))

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from trainkeep.api.disk import read_record, write_record
-from trainkeep.api.errors import SaveFailed, StateMismatch
+from trainkeep.api.errors import OnMismatch, SaveFailed, StateMismatch
 from trainkeep.checkpointing.common_state import CommonState
 from trainkeep.checkpointing.data_position import DataPosition
 from trainkeep.checkpointing.peers import Piece
@@ -132,7 +132,7 @@ class State:
     def read(
         self,
         directory: Path,
-        on_mismatch: Callable[[StateMismatch], None],
+        on_mismatch: OnMismatch,
         complete: Callable[[list[Piece]], None] | None = None,
     ) -> int:
         """Restore all that fits and return the step. `on_mismatch` may raise, on any rank.
@@ -153,7 +153,7 @@ class State:
         self,
         directory: Path,
         facts: dict[str, Any],
-        on_mismatch: Callable[[StateMismatch], None],
+        on_mismatch: OnMismatch,
         complete: Callable[[list[Piece]], None] | None,
     ) -> None:
         if "deepspeed" in facts:

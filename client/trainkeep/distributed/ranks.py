@@ -38,9 +38,6 @@ class Ranks:
     in an `on_each` with results, and on rank 0 in `gather_first` and `collect`.
     """
 
-    # The job's own, which torch takes None to mean.
-    group = None
-
     def __init__(self) -> None:
         together = dist.is_available() and dist.is_initialized()
         self.rank: int = dist.get_rank() if together else 0

@@ -22,7 +22,7 @@ class TrainingState:
 
     def __init__(self, model: torch.nn.Module, optimizer: Any = None, scheduler: Any = None):
         self.model = model
-        self.optimizers = [_innermost(each) for each in as_list(optimizer)]
+        self.optimizers = [stepping_optimizer(each) for each in as_list(optimizer)]
         self.schedulers = as_list(scheduler)
 
     @property
@@ -123,7 +123,7 @@ def as_list(items: Any) -> list[Any]:
     return list(items) if isinstance(items, Sequence) else [items]
 
 
-def _innermost(optimizer: Any) -> Any:
+def stepping_optimizer(optimizer: Any) -> Any:
     """Accelerate and Lightning wrap the optimizer; hooks belong on the one that steps."""
     while isinstance(getattr(optimizer, "optimizer", None), torch.optim.Optimizer):
         optimizer = optimizer.optimizer

@@ -18,8 +18,8 @@ from deepspeed.runtime.fp16.loss_scaler import DynamicLossScaler, LossScaler
 from deepspeed.runtime.zero.config import ZeroStageEnum
 from deepspeed.utils.tensor_fragment import fragment_address
 
-from trainkeep.api.errors import StateMismatch
-from trainkeep.checkpointing.common_state import CommonState, weights_mismatch
+from trainkeep.api.errors import OnMismatch, StateMismatch
+from trainkeep.checkpointing.common_state import weights_mismatch
 from trainkeep.checkpointing.data_position import DataPosition
 from trainkeep.checkpointing.loading import owner_of
 from trainkeep.checkpointing.peers import Piece
@@ -62,11 +62,11 @@ class EngineState(State):
         data: DataPosition | None,
         extra: Mapping[str, Any],
     ) -> None:
-        super().__init__(ranks, model, optimizers, schedulers, scaler, data, extra)
-        self._engine, self._folder = model, _folder_for(model)
+        # The engine's files hold the weights, the optimizer and the engine's own scheduler.
         others = [each for each in schedulers if each is not model.lr_scheduler]
-        self._common = CommonState(None, (), others, scaler)
-        self._shards = None
+        super().__init__(ranks, model, optimizers, others, scaler, data, extra)
+        self._common, self._shards = self._around_the_model, None
+        self._engine, self._folder = model, _folder_for(model)
         self._collected: dict[str, Any] = {}
 
     @staticmethod
@@ -113,7 +113,7 @@ class EngineState(State):
         self,
         directory: Path,
         facts: dict[str, Any],
-        on_mismatch: Callable[[StateMismatch], None],
+        on_mismatch: OnMismatch,
         complete: Callable[[list[Piece]], None] | None,
     ) -> None:
         engine = self._engine
@@ -151,9 +151,7 @@ class EngineState(State):
                 "ds_to_universal and pass load=."
             )
 
-    def _check_fit(
-        self, name: str, saved: dict[str, Any], on_mismatch: Callable[[StateMismatch], None]
-    ) -> None:
+    def _check_fit(self, name: str, saved: dict[str, Any], on_mismatch: OnMismatch) -> None:
         """DeepSpeed would pour flat partitions into whichever weights now lie in their place."""
         engine = self._engine
         if name != Path(engine._get_ckpt_name(_HERE, _HERE)).name:  # It looks at others' too.

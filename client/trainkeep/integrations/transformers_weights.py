@@ -16,7 +16,7 @@ import torch
 import transformers
 from safetensors import safe_open
 
-from trainkeep.api.errors import StateMismatch
+from trainkeep.api.errors import OnMismatch, StateMismatch
 
 try:
     from transformers import conversion_mapping
@@ -29,7 +29,7 @@ _BYTES_AT_ONCE = 4 << 30
 _NAMES_SHOWN = 3
 
 
-def load_as_saved(trainer: Any, on_mismatch: Callable[[StateMismatch], None]) -> None:
+def load_as_saved(trainer: Any, on_mismatch: OnMismatch) -> None:
     """Make the Trainer undo the conversions, when it resumes and when it loads its best model."""
     resume, load_best = trainer._load_from_checkpoint, trainer._load_best_model
     warn = trainer._issue_warnings_after_load

@@ -13,7 +13,7 @@ from typing import Any
 from trainkeep.api.client import RequestRefused, route
 from trainkeep.api.disk import read_record, write_record
 from trainkeep.api.run_context import PRIVATE_DIRECTORY, RunContext
-from trainkeep.checkpointing.commit import Committer
+from trainkeep.checkpointing.commit import SLOWEST_RANK_SECONDS, Committer
 from trainkeep.checkpointing.resume_point import ResumePoint
 from trainkeep.distributed.ranks import Ranks
 from trainkeep.drill.record import Record, count_tensors, join_ranks
@@ -29,7 +29,6 @@ _FOLDER = "witnesses"
 _KEPT_FILES = 50
 _OPEN_AT_MOST = 16
 _REQUEST_SECONDS = 5.0
-_SLOWEST_RANK_SECONDS = 4 * 3600
 
 
 class NoWitness(TrainkeepError):
@@ -56,7 +55,7 @@ class WitnessKeeper:
             self._ranks.post(topic, own())
             if not self._ranks.is_first:
                 return
-            records = self._ranks.collect(topic, _SLOWEST_RANK_SECONDS)
+            records = self._ranks.collect(topic, SLOWEST_RANK_SECONDS)
             if all(records):
                 witness = _joined(records)
                 if checkpoint in self._open:
