@@ -215,6 +215,7 @@ class Session:
         job, saver, tiers = self._job, self._job.saver, self._tiers
         if saver is None:
             return _never_saved(self.step)
+        self._require_open()
         saved = self._saved if self._saved and self._saved.step == self.step else None
         if saved and (not (tiers and durable) or tiers.make_durable(is_current=True)):
             return saved
@@ -255,6 +256,7 @@ class Session:
         job, draft = self._job, _draft(uri, tier, after)
         if job.saver is None:
             return _never_saved(self.step)
+        self._require_open()
         checkpoint = Checkpoint(job.saver.new_id(), self.step, draft.source)
         base_id = base.id if isinstance(base, Checkpoint) else base
         job.catch_up()
@@ -273,6 +275,7 @@ class Session:
         """Register a copy that the script made. A node-local one is checked on its hosts."""
         draft = _draft(uri, tier, after)
         if saver := self._job.saver:
+            self._require_open()
             saver.committer.add_copy(checkpoint, draft, saver.new_id(), tier)
 
     def rotated(self, uri: str | os.PathLike[str]) -> None:
@@ -296,6 +299,10 @@ class Session:
         trace: TracebackType | None,
     ) -> None:
         self._end(None, error)
+
+    def _require_open(self) -> None:
+        if self._has_finished:
+            raise TrainkeepError("The session has ended. Save inside `with`, or before close().")
 
     def _end(self, reason: str | None, error: BaseException | None) -> None:
         for hook in self._hooks:

@@ -189,6 +189,20 @@ def test_a_bad_option_is_named(tmp_path, options, message):
         make_parts().start(tmp_path, **options)
 
 
+def test_a_session_that_has_ended_does_not_pretend_to_save(tmp_path):
+    parts = make_parts()
+    with parts.start(tmp_path) as session:
+        saved = session.save()
+        take_steps(session, parts, 1)
+
+    with pytest.raises(trainkeep.TrainkeepError, match="has ended"):
+        session.save()
+    with pytest.raises(trainkeep.TrainkeepError, match="has ended"):
+        session.register(tmp_path / "own")
+    with pytest.raises(trainkeep.TrainkeepError, match="has ended"):
+        session.add_copy(saved, tmp_path / "copy")
+
+
 def test_training_in_stages_goes_on_where_the_last_stage_stopped(tmp_path):
     parts = make_parts()
     with parts.start(tmp_path / "staged") as session:
