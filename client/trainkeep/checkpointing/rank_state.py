@@ -10,11 +10,13 @@ import torch
 from trainkeep.api.errors import OnMismatch, StateMismatch
 from trainkeep.checkpointing.data_position import DataPosition, restore_position
 from trainkeep.checkpointing.freezing import Freezing
+from trainkeep.checkpointing.loaders.order import has_state
 from trainkeep.checkpointing.resizing import state_for_rank
 from trainkeep.checkpointing.rng import capture_rng, restore_rng
 from trainkeep.checkpointing.torch_files import load_file, portable
 from trainkeep.distributed.ranks import Ranks
 from trainkeep.distributed.sharding import is_dtensor, unwrap
+from trainkeep.errors import TrainkeepError
 
 logger = logging.getLogger("trainkeep")
 
@@ -31,6 +33,12 @@ class RankState:
         data: DataPosition | None,
         extra: Mapping[str, Any],
     ) -> None:
+        for name, holder in extra.items():
+            if not (isinstance(holder, torch.Generator) or has_state(holder)):
+                raise TrainkeepError(
+                    f"extra[{name!r}] must be a torch.Generator, or have state_dict() and "
+                    "load_state_dict()."
+                )
         self._ranks, self._model, self._data, self._extra = ranks, model, data, extra
         self._freezing = Freezing(model)
 

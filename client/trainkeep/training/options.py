@@ -50,6 +50,8 @@ class Options:
             raise TrainkeepError("heartbeat_seconds must be above 0, and resume_wait 0 or more.")
         if not isinstance(self.data_version, str | int | None) or len(str(self.data_version)) > 200:
             raise TrainkeepError("data_version is a whole number, or up to 200 characters.")
+        if not isinstance(self.guards, Guards):
+            raise TrainkeepError("guards must be a trainkeep.Guards(...).")
         origin = str(self.weights_from or "")
         if origin and not (is_reference(origin) or re.fullmatch(r"[0-9a-fA-F-]{32,36}", origin)):
             raise TrainkeepError(
@@ -64,7 +66,8 @@ class Options:
         for name in given.keys() - known:
             hint = "".join(f" Did you mean {each}?" for each in get_close_matches(name, known, 1))
             raise TypeError(f"There is no option {name!r}.{hint}")
-        return cls(**given)
+        # As from a command line that lacks the flag. `resume=None` must not start from step 0.
+        return cls(**{name: value for name, value in given.items() if value is not None})
 
     def save_seconds(self, advised: float | None) -> float | None:
         """The interval, where it is one of time."""

@@ -122,6 +122,9 @@ def test_state_that_would_need_code_to_load_is_refused_when_it_is_saved(tmp_path
         def state_dict(self):
             return {"generator": random.Random()}
 
+        def load_state_dict(self, state):
+            pass
+
     session = make_parts().start(tmp_path, extra={"holder": Holder()})
     with pytest.raises(trainkeep.SaveFailed, match="random.Random"), session:
         session.save()
@@ -181,12 +184,22 @@ def test_workers_that_share_a_seed_are_pointed_out(tmp_path, caplog, init, own, 
         ({"save_every": "500"}, "such as '30m'"),
         ({"global_batch_size": 12}, "not a multiple"),
         ({"run": "a/b"}, "cannot name a run"),
+        ({"guards": False}, "trainkeep.Guards"),
+        ({"extra": {"epoch": 3}}, "'epoch'.*state_dict"),
         ({"arm": True}, "Did you mean armed"),
     ],
 )
 def test_a_bad_option_is_named(tmp_path, options, message):
     with pytest.raises((trainkeep.TrainkeepError, TypeError), match=message):
         make_parts().start(tmp_path, **options)
+
+
+def test_an_option_that_is_none_has_its_default(tmp_path):
+    train(tmp_path, 5)
+
+    assert train(tmp_path, 6, resume=None, guards=None).first_step == 5
+    with pytest.raises(trainkeep.StateMismatch):
+        train(tmp_path, 6, parts=make_parts(batch_size=4), exact=None)
 
 
 def test_a_session_that_has_ended_does_not_pretend_to_save(tmp_path):
