@@ -17,6 +17,15 @@ _LOST_PLACE = (
     "its place. Evaluate with a second loader."
 )
 
+_OWN_PASS = (
+    "The script's own loop was in mid-epoch of a loader that has no state_dict(), so that epoch "
+    "would begin again."
+)
+_WAYS_TO_FOLLOW = (
+    "Take the batches from session.batches(), or use torchdata's StatefulDataLoader. If the "
+    "script finds its place by itself, leave the loader out of trainkeep.start()."
+)
+
 # The key under which a GlobalBatchSampler's position is saved.
 GLOBAL = "global"
 
@@ -127,9 +136,9 @@ class DataPosition:
         )
         if is_first and self._cursor.can_resume and not is_followed:
             logger.warning(
-                "The batches do not come from session.batches(), and %s has no state_dict(), so a "
-                "resume begins its epoch again.",
+                "%s has no state_dict(), so a resume from a save in mid-epoch will be refused. %s",
                 type(self.loader).__name__,
+                _WAYS_TO_FOLLOW,
             )
 
     def state_dict(self) -> dict[str, Any]:
@@ -140,6 +149,7 @@ class DataPosition:
             logger.error("A resume from this save will be refused. %s", _LOST_PLACE)
         return {
             "has_lost_place": self._cursor.has_lost_place,
+            "is_within_own_pass": self._cursor.is_within_own_pass and self._has_stepped,
             "epoch": self.epoch,
             "earlier_batches": self._earlier_batches,
             "batches": self._drawn,
@@ -173,6 +183,8 @@ class DataPosition:
             return
         if self._earlier_batches is not None and self._cursor.has_begun:
             self._restored = state, self._cursor.signs()
+        if state.get("is_within_own_pass"):
+            tell(StateMismatch(f"{_OWN_PASS} {_WAYS_TO_FOLLOW}", "data"))
         for difference in differences:
             tell(StateMismatch(difference))
         try:

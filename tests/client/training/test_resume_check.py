@@ -304,13 +304,26 @@ def test_a_look_at_a_batch_before_or_after_the_start_drops_none(tmp_path, kind, 
     assert train(tmp_path, 8, peeks=True) == train(tmp_path / "straight", 8)
 
 
-def test_a_plain_loader_in_the_scripts_own_loop_is_warned_of(tmp_path, caplog):
-    loader = DataLoader(DATA[:8], 4)
-    with trainkeep.start(tmp_path, Trainer().model, loader=loader) as session:
-        for _ in loader:
+def train_in_own_loop(directory, steps, **options):
+    """An epoch has three steps. Returns the step from which it went on."""
+    loader = DataLoader(DATA[:12], 4, shuffle=True)
+    with trainkeep.start(directory, Trainer().model, **{"loader": loader, **options}) as session:
+        first_step = session.step
+        for _ in itertools.islice(loader, steps):
             session.end_step()
+        session.save()
+    return first_step
 
-    assert caplog.text.count("a resume begins its epoch again") == 1
+
+@pytest.mark.parametrize("way_out", [{"exact": False}, {"data_version": 2}, {"loader": None}])
+def test_a_plain_loader_in_the_scripts_own_loop_repeats_no_data(tmp_path, caplog, way_out):
+    train_in_own_loop(tmp_path, 3)
+    assert caplog.text.count("in mid-epoch will be refused") == 1
+    assert train_in_own_loop(tmp_path, 2) == 3
+
+    with pytest.raises(trainkeep.StateMismatch, match=r"\(data\).*epoch would begin again"):
+        train_in_own_loop(tmp_path, 1)
+    assert train_in_own_loop(tmp_path, 1, **way_out) == 5
 
 
 def test_a_scheduler_of_another_kind_is_a_mismatch(tmp_path):

@@ -43,6 +43,8 @@ class Cursor:
             self._generators.leave_samplers_alone()
         self._iterator: Any = None
         self._ready: Any = None
+        # Of the script's own latest pass through a plain loader, which is not restored.
+        self._unfollowed: Any = None
         self._origin: Draws | None = None
         self._moment: _Moment | None = None
         self._restored: tuple[Any, dict[str, Any]] | None = None
@@ -81,11 +83,21 @@ class Cursor:
             return self._ahead.is_at_end
         return getattr(self._iterator, "_finished", self._has_ended)
 
+    @property
+    def is_within_own_pass(self) -> bool:
+        """Whether the script's own loop is in mid-epoch, where a resume cannot take it up."""
+        taken = getattr(self._unfollowed, "_num_yielded", 0)
+        try:
+            return 0 < taken < len(self._inner())
+        except TypeError:  # An endless sampler has no epochs.
+            return False
+
     def rest_of_epoch(self, loader: Any) -> Iterator[Any]:
         ends_at_once, self._ends_at_once = self._ends_at_once, False
         if not ends_at_once:
             self._is_expected = self._is_driven = True
             self._has_ended = self.has_lost_place = False
+            self._unfollowed = None
             for batch in loader:
                 self._is_expected, self._is_within_epoch = False, True
                 yield batch
@@ -213,7 +225,10 @@ class Cursor:
         # A plain loader that the script runs through by itself may be one that it skips in, too.
         is_own_loop = self._sampler_is_global and not self._is_driven
         if not (self.is_stateful or self._is_expected or is_own_loop):
-            return type(inner)._get_iterator(inner)
+            made = type(inner)._get_iterator(inner)
+            if self._tap is not None and not self._is_driven:
+                self._unfollowed = made
+            return made
         if self._is_within_epoch and not (self._is_expected or self._sampler_is_global):
             self.has_lost_place = True
         self._origin = self._generators.everything()
