@@ -43,9 +43,11 @@ def master_weights(model: Any) -> list[torch.Tensor]:
     """This rank's part of the copy that an engine's optimizer updates, if it keeps one."""
     if not is_engine(model) or (inner := inner_optimizer(model)) in (None, model.optimizer):
         return []
-    # Stage 3 leaves the optimizer's groups empty between its steps.
-    if parts := getattr(model.optimizer, "fp32_partitioned_groups_flat", None):
-        return list(parts)
+    # The optimizer's groups are empty between the steps of stage 3. Within a step, any stage
+    # leaves it one group at a time.
+    for name in ("fp32_partitioned_groups_flat", "single_partition_of_fp32_groups"):
+        if parts := getattr(model.optimizer, name, None):
+            return list(parts)
     return [weight for group in inner.param_groups for weight in group["params"]]
 
 

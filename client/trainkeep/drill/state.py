@@ -67,8 +67,11 @@ class TrainingState:
         return [name for name, weight in self.weights().items() if id(weight) in optimized]
 
     def learning_rates(self) -> list[Any]:
-        rates = [group.get("lr") for each in self.optimizers for group in each.param_groups]
-        return [snapshot(rate) for rate in rates if rate is not None]
+        return list(self.rates_by_group().values())
+
+    def rates_by_group(self) -> dict[int, Any]:
+        groups = (group for each in self.optimizers for group in each.param_groups)
+        return {id(each): snapshot(each["lr"]) for each in groups if each.get("lr") is not None}
 
     def scheduler_positions(self) -> list[int]:
         inner = (getattr(each, "scheduler", each) for each in self.schedulers)

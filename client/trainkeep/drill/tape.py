@@ -53,7 +53,7 @@ class Tape:
         moment = {
             "step": int(step),
             "loss": snapshot(loss),
-            "lr": self._rates or self.state.learning_rates(),
+            "lr": list(self._rates.values()) or self.state.learning_rates(),
             "scheduler": self.state.scheduler_positions(),
             "batch": self._batch,
             "rng": self.state.generators(),
@@ -68,20 +68,21 @@ class Tape:
     def _clear(self) -> None:
         self._batch: list[Digest] = []
         self._indices: list[Any] = []
-        self._rates: list[Any] = []
+        self._rates: dict[int, Any] = {}
         self._tensors: dict[str, dict[str, Digest]] = {}
         self._sketches: dict[str, Record] = {}
 
     def _keep(self, kind: str, tensors: Named) -> None:
-        self._tensors[kind] = _digests(tensors)
+        self._tensors.setdefault(kind, {}).update(_digests(tensors))
         if self.sketcher:
-            self._sketches[kind] = {
-                name: self.sketcher.add(as_integers(tensor)) for name, tensor in tensors.items()
-            }
+            sketches = self._sketches.setdefault(kind, {})
+            for name, tensor in tensors.items():
+                sketches[name] = self.sketcher.add(as_integers(tensor))
 
     def _after_update(self, *_: Any) -> None:
         # Here, because the scheduler and zero_grad come before the end of the step.
-        self._rates = self.state.learning_rates()
+        # ZeRO updates one group at a time, so each call adds to those before it.
+        self._rates |= self.state.rates_by_group()
         if self.sketcher:
             self._keep("gradients", self.state.gradients())
 
