@@ -50,6 +50,7 @@ class ResumeCheck(models.Model):
 
     class Status(models.TextChoices):
         MATCHED = "matched", "Matched"
+        PARTIAL = "partial", "Matched in part"
         CHANGED = "changed", "Went on with changes"
         MISMATCH = "mismatch", "Not exact"
         UNCHECKED = "unchecked", "Not checked"
@@ -73,7 +74,10 @@ class ResumeCheck(models.Model):
             return self.Status.MISMATCH
         if self.differences:
             return self.Status.CHANGED
-        return self.Status.MATCHED if self.matched else self.Status.UNCHECKED
+        if not self.matched:
+            return self.Status.UNCHECKED
+        # The data and the generators are compared only in a step.
+        return self.Status.PARTIAL if self.unchecked or not self.steps else self.Status.MATCHED
 
 
 class Bisection(models.Model):

@@ -11,6 +11,7 @@ from tests.registry.conftest import root, story  # noqa: F401
 
 LOST = {"part": "optimizer", "message": "<b>0.weight.exp_avg</b> is missing.", "proven": True}
 RATE = {"part": "lr", "message": "The learning rate is 0.1.", "proven": False}
+UNSEEN = {"part": "data", "message": "The batches were not shown to trainkeep."}
 
 
 @pytest.fixture
@@ -26,12 +27,13 @@ def report(api, attempt, checkpoint, run="llm", **fields):
 
 def test_the_last_report_of_an_attempt_holds_and_is_shown(api, web, story, saved):
     attempt = story.start(2, resumed_from=saved)
-    reports = [{}, {"matched": ["weights"]}, {"differences": [RATE]}]
+    loaded, stepped = {"matched": ["weights"]}, {"matched": ["weights"], "steps": 3}
+    reports = [{}, loaded, stepped | {"unchecked": [UNSEEN]}, stepped, {"differences": [RATE]}]
     reports.append({"differences": [RATE, LOST], "matched": ["weights"], "has_stopped": True})
 
     statuses = [report(api, attempt, saved, **each).json()["status"] for each in reports]
 
-    assert statuses == ["unchecked", "matched", "changed", "mismatch"]
+    assert statuses == ["unchecked", "partial", "partial", "matched", "changed", "mismatch"]
     (listed,) = api.get(f"/api/v1/checkpoints/{saved}/").json()["resume_checks"]
     assert listed == api.get(f"/api/v1/runs/llm/attempts/{attempt}/resume-check/").json()
     assert (listed["attempt"], listed["differences"]) == (attempt, [RATE, LOST])

@@ -552,5 +552,5 @@ def test_it_checks_while_the_server_is_away_and_reports_later(run, monkeypatch):
     monkeypatch.setenv("TRAINKEEP_CLOSING_WAIT", "4m")
     Trainer().run(run.directory, 6)
     checks = run.server.get(f"checkpoints/{saved['id']}/").json()["resume_checks"]
-    assert [each["status"] for each in checks] == ["matched", "unchecked", "mismatch"]
+    assert [each["status"] for each in checks] == ["partial", "unchecked", "mismatch"]
     assert "the server did not give it" in checks[1]["unchecked"][0]["message"]
