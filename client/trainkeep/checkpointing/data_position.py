@@ -93,6 +93,10 @@ class DataPosition:
         # The restored position and the loader's signs there, until the first batch is drawn.
         self._restored: tuple[dict[str, Any], Any] | None = None
         self._has_stepped = False
+        # The loader's epoch at the last step, which may have been before a resume.
+        self._stepped_in: int | None = None
+        # The epoch that the script's own loop had finished before a resume.
+        self._finished_epoch: int | None = None
         if not self._cursor.can_resume:
             logger.warning(
                 "%s has no state_dict(), so a resume begins its epoch again. Use %s.",
@@ -131,6 +135,7 @@ class DataPosition:
 
     def note_step(self) -> None:
         is_first, self._has_stepped, self._restored = not self._has_stepped, True, None
+        self._stepped_in = self._epoch_of_loader()
         is_followed = (
             self._earlier_batches is not None or self._cursor.is_stateful or self.is_global
         )
@@ -142,15 +147,19 @@ class DataPosition:
             )
 
     def state_dict(self) -> dict[str, Any]:
+        epoch, is_over = self.epoch, False
         if self._earlier_batches is None:  # The user's own loop sets the epoch.
-            counted = self._cursor.epoch
-            self.epoch = getattr(self._sampler, "epoch", 0) if counted is None else counted
+            epoch = self._epoch_of_loader() or 0
+            was_over = not self._has_stepped and epoch == self._finished_epoch
+            is_over = was_over or (self._cursor.is_past_own_pass and epoch == self._stepped_in)
+            self.epoch = epoch + is_over
         if self._cursor.has_lost_place:
             logger.error("A resume from this save will be refused. %s", _LOST_PLACE)
         return {
             "has_lost_place": self._cursor.has_lost_place,
             "is_within_own_pass": self._cursor.is_within_own_pass and self._has_stepped,
-            "epoch": self.epoch,
+            "is_own_epoch_over": is_over,
+            "epoch": epoch,
             "earlier_batches": self._earlier_batches,
             "batches": self._drawn,
             "samples": self._samples(),
@@ -198,6 +207,10 @@ class DataPosition:
         if self._global_batch and self._micro_batch:
             per_step = self._global_batch // (self._micro_batch * self._replicas)
             self._earlier_batches = step * per_step - self._drawn
+
+    def _epoch_of_loader(self) -> int | None:
+        counted = self._cursor.epoch
+        return getattr(self._sampler, "epoch", None) if counted is None else counted
 
     def _batches_of_epoch(self) -> Iterator[Any]:
         return self._cursor.rest_of_epoch(self.loader)
@@ -250,6 +263,10 @@ class DataPosition:
         is_placed = self._cursor.load_state_dict(state, is_within_epoch=state["batches"] > 0)
         self.epoch, self._drawn = state["epoch"], state["batches"]
         self._earlier_batches = state["earlier_batches"]
+        if state.get("is_own_epoch_over"):
+            self._finished_epoch, self.epoch = self.epoch, self.epoch + 1
+        elif not self._cursor.has_ended:
+            self._stepped_in = self._epoch_of_loader()
         if not is_placed and self._drawn:
             self._earlier_batches = (self._earlier_batches or 0) + self._drawn
             self._drawn = 0

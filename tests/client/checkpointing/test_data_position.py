@@ -194,6 +194,26 @@ def test_a_script_with_its_own_epoch_loop_resumes_in_mid_epoch(tmp_path):
     assert cut == train(tmp_path / "whole", 12)
 
 
+@pytest.mark.parametrize("kind", [StatefulDataLoader, DataLoader])
+@pytest.mark.parametrize("save_every", [None, 5], ids=["between epochs", "at the last batch"])
+def test_a_loop_that_starts_at_the_sessions_epoch_repeats_none(tmp_path, kind, save_every):
+    def train(directory, epochs):
+        loader, seen = kind(DATA, 4, sampler=DistributedSampler(DATA, 1, 0)), []
+        model = torch.nn.Linear(1, 1)
+        with trainkeep.start(directory, model, loader=loader, save_every=save_every) as session:
+            for epoch in range(session.epoch, epochs):
+                loader.sampler.set_epoch(epoch)
+                for batch in loader:
+                    seen.append(batch.tolist())
+                    session.end_step()
+            session.save()
+        return seen
+
+    cut = [each for epochs in (1, 1, 3) for each in train(tmp_path / "cut", epochs)]
+
+    assert cut == train(tmp_path / "whole", 3)
+
+
 def test_a_pass_over_a_plain_loader_for_evaluation_does_not_move_the_position():
     def make():
         return DataLoader(DATA, 4, shuffle=True)

@@ -92,6 +92,12 @@ class Cursor:
         except TypeError:  # An endless sampler has no epochs.
             return False
 
+    @property
+    def is_past_own_pass(self) -> bool:
+        """Whether the script's own loop would get a whole new pass after a resume."""
+        has_taken = getattr(self._unfollowed, "_num_yielded", 0) > 0
+        return self.has_ended or (has_taken and not self.is_within_own_pass)
+
     def rest_of_epoch(self, loader: Any) -> Iterator[Any]:
         ends_at_once, self._ends_at_once = self._ends_at_once, False
         if not ends_at_once:
