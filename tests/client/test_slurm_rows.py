@@ -1,6 +1,9 @@
 """Rows that the real sacct of the other tests never prints: damaged ones, and a newer version's."""
 
 import re
+import sys
+
+import pytest
 
 from trainkeep.slurm import commands
 from trainkeep.slurm.accounting import Accounting
@@ -56,3 +59,11 @@ def test_an_event_that_ended_while_its_node_stayed_out_goes_on(monkeypatch):
         ("g2", 200),
         ("g3", 200),
     ]
+
+
+def test_a_command_outlives_the_signals_for_the_trainer_but_not_its_timeout():
+    signalled = "import os, signal; os.kill(os.getpid(), signal.SIGUSR1); print('RUNNING')"
+    assert commands.ask(sys.executable, "-Sc", signalled, timeout=120) == "RUNNING\n"
+
+    with pytest.raises(commands.SlurmUnavailable, match="did not answer"):
+        commands.ask("sleep", "600", timeout=0.01)

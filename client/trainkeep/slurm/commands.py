@@ -6,8 +6,10 @@ import subprocess
 import tempfile
 from collections.abc import Iterator
 from datetime import datetime, timezone
+from typing import IO
 
 from trainkeep.errors import TrainkeepError
+from trainkeep.slurm.signals import deaf_children
 
 # A user's own settings for these commands would change their columns, or leave rows out.
 _PREFERENCES = ("SACCT_", "SCONTROL_", "SINFO_", "SQUEUE_")
@@ -23,27 +25,38 @@ def ask(*command: str, timeout: float) -> str:
 
 def read_lines(*command: str, timeout: float) -> Iterator[str]:
     """The command's output, which may be too long to hold in memory. It is whole, or none."""
-    environment = {k: v for k, v in os.environ.items() if not k.startswith(_PREFERENCES)}
-    environment |= {"SLURM_TIME_FORMAT": "%s", "TZ": "UTC"}
     with tempfile.TemporaryFile("w+", encoding="utf-8", errors="replace", newline="\n") as output:
         try:
-            done = subprocess.run(
-                command,
-                env=environment,
-                stdin=subprocess.DEVNULL,
-                stdout=output,
-                stderr=subprocess.PIPE,
-                timeout=timeout,
-            )
+            status, errors = _run(command, output, timeout)
         except OSError as error:
             raise SlurmUnavailable(f"Cannot run {command[0]}: {error.strerror}.") from error
         except subprocess.TimeoutExpired as error:
             raise SlurmUnavailable(f"{command[0]} did not answer in {timeout:g} s.") from error
-        if done.returncode:
-            complaint = " ".join(done.stderr.decode(errors="replace").split())[-300:]
-            raise SlurmUnavailable(f"{command[0]} failed: {complaint or done.returncode}")
+        if status:
+            complaint = " ".join(errors.decode(errors="replace").split())[-300:]
+            raise SlurmUnavailable(f"{command[0]} failed: {complaint or status}")
         output.seek(0)
         yield from output
+
+
+def _run(command: tuple[str, ...], output: IO[str], timeout: float) -> tuple[int, bytes]:
+    environment = {k: v for k, v in os.environ.items() if not k.startswith(_PREFERENCES)}
+    environment |= {"SLURM_TIME_FORMAT": "%s", "TZ": "UTC"}
+    # A job asks most when Slurm is signalling all its processes.
+    with deaf_children():
+        process = subprocess.Popen(
+            command,
+            env=environment,
+            stdin=subprocess.DEVNULL,
+            stdout=output,
+            stderr=subprocess.PIPE,
+        )
+    with process:
+        try:
+            errors = process.communicate(timeout=timeout)[1]
+        finally:
+            process.kill()
+    return process.returncode, errors
 
 
 def seconds(text: str | None) -> int | None:

@@ -8,7 +8,6 @@ from dataclasses import dataclass
 from trainkeep.hostlist import compress
 from trainkeep.slurm import commands
 from trainkeep.slurm.commands import SlurmUnavailable
-from trainkeep.slurm.signals import deaf_children
 from trainkeep.slurm.states import ENDINGS, NODE_FAILURES
 
 # A stopping job has 30 s by default, and needs most of them to save.
@@ -69,7 +68,6 @@ def is_requeued(shown: dict[str, str]) -> bool:
     return shown.get("Restarts", "0") != os.environ.get("SLURM_RESTART_COUNT", "0")
 
 
-@deaf_children()
 def find_stop(nodes: list[str]) -> Stop:
     """Why Slurm is stopping the job, or the part of it that runs on these nodes."""
     if not (job := job_id()):

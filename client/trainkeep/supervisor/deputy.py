@@ -14,7 +14,6 @@ from trainkeep.api.run_context import RunContext
 from trainkeep.errors import TrainkeepError
 from trainkeep.launcher.signals import Signals
 from trainkeep.slurm import own_job
-from trainkeep.slurm.signals import deaf_children
 from trainkeep.supervisor.launchers import SlurmLauncher
 
 _POLL_SECONDS = 10.0
@@ -26,12 +25,11 @@ def watch_over(node: str, run: str, home: Path) -> None:
         while not is_last_look:
             signals.sleep(_POLL_SECONDS)
             is_last_look = signals.was_told_to_stop
-            with deaf_children():
-                # The second question makes sure that nobody has cancelled the job.
-                if own_job.down_among(node) and own_job.find_stop([node]).lost_nodes:
-                    SlurmLauncher(os.environ["SLURM_JOB_ID"]).requeue([], [])
-                    _report(node, RunContext(run, Client(), home))
-                    return
+            # The second question makes sure that nobody has cancelled the job.
+            if own_job.down_among(node) and own_job.find_stop([node]).lost_nodes:
+                SlurmLauncher(os.environ["SLURM_JOB_ID"]).requeue([], [])
+                _report(node, RunContext(run, Client(), home))
+                return
 
 
 def _report(node: str, context: RunContext) -> None:

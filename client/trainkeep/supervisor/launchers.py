@@ -77,7 +77,8 @@ class SlurmLauncher:
 
     def answers(self, node: str) -> bool:
         quiet = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.DEVNULL)
-        [probe] = self.start([node], ["true"], **quiet)
+        with deaf_children():
+            [probe] = self.start([node], ["true"], **quiet)
         try:
             return probe.wait(_SLURM_SECONDS) == 0
         except subprocess.TimeoutExpired:
@@ -99,23 +100,22 @@ class SlurmLauncher:
 
         Slurm takes exclusions only once the job is pending, and signals this process by then.
         """
-        with deaf_children():
-            try:
-                shown = commands.show_job(self._job, _SLURM_SECONDS)
-                if not own_job.is_requeued(shown):
-                    commands.ask("scontrol", "requeue", self._job, timeout=_SLURM_SECONDS)
-            except SlurmUnavailable as error:
-                return str(error)
-            excluded = set(_nodes_in(shown, "ExcNodeList"))
-            if (wanted := (excluded - set(again)) | set(without)) != excluded:
-                change = [f"JobId={self._job}", f"ExcNodeList={compress(wanted)}"]
-                # A job that both asks for a node and excludes it would wait for ever.
-                required = set(_nodes_in(shown, "ReqNodeList"))
-                if required & wanted:
-                    change.append(f"ReqNodeList={compress(required - wanted)}")
-                # If this fails, the next start finds the nodes unfit, and leaves them again.
-                with suppress(SlurmUnavailable):
-                    commands.ask("scontrol", "update", *change, timeout=_SLURM_SECONDS)
+        try:
+            shown = commands.show_job(self._job, _SLURM_SECONDS)
+            if not own_job.is_requeued(shown):
+                commands.ask("scontrol", "requeue", self._job, timeout=_SLURM_SECONDS)
+        except SlurmUnavailable as error:
+            return str(error)
+        excluded = set(_nodes_in(shown, "ExcNodeList"))
+        if (wanted := (excluded - set(again)) | set(without)) != excluded:
+            change = [f"JobId={self._job}", f"ExcNodeList={compress(wanted)}"]
+            # A job that both asks for a node and excludes it would wait for ever.
+            required = set(_nodes_in(shown, "ReqNodeList"))
+            if required & wanted:
+                change.append(f"ReqNodeList={compress(required - wanted)}")
+            # If this fails, the next start finds the nodes unfit, and leaves them again.
+            with suppress(SlurmUnavailable):
+                commands.ask("scontrol", "update", *change, timeout=_SLURM_SECONDS)
         return None
 
 

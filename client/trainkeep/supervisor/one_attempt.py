@@ -11,7 +11,6 @@ from trainkeep.api.run_context import RunContext
 from trainkeep.hostlist import compress
 from trainkeep.launcher.signals import Signals
 from trainkeep.slurm import own_job
-from trainkeep.slurm.signals import deaf_children
 from trainkeep.supervisor.faults import Fault, Outcome
 from trainkeep.supervisor.launchers import Launcher
 from trainkeep.supervisor.watching import Intervention, Watch
@@ -44,9 +43,7 @@ class OneAttempt:
     def run(self) -> Outcome:
         self._wrappers = self.watch.wrappers
         self._asked_to_save_at: int | None = None
-        stop = self._watch_until_it_ends()
-        with deaf_children():
-            outcome = self._judge(stop)
+        outcome = self._judge(self._watch_until_it_ends())
         self._follow_trainer()
         if outcome.reason != "completed":
             self.context.reporter.end_attempt(outcome.reason)
