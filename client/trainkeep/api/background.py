@@ -8,6 +8,7 @@ import queue
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future, wait
+from functools import partial
 from typing import Any
 
 
@@ -34,7 +35,10 @@ class Background:
         while item := self._chores.get():
             chore, future = item
             try:
-                future.set_result(chore())
+                announce = partial(future.set_result, chore())
             except BaseException as error:
-                future.set_exception(error)
-            del item, chore  # They may hold a copy of the whole model.
+                announce = partial(future.set_exception, error)
+            # They may hold a copy of the whole model. Free it before the waiter goes on, since
+            # torch aborts a process that exits while another thread is freeing a tensor.
+            del item, chore
+            announce()
