@@ -3,6 +3,7 @@
 import threading
 import time
 from dataclasses import asdict
+from itertools import count
 from typing import Any
 
 from trainkeep.api.client import route
@@ -27,6 +28,9 @@ class Standing:
         self._attempt: str | None = None
         self._answer = _UNHEARD | _OF_NO_ATTEMPT
         self._remembered_step: int | None = None
+        # Two threads ask, and the answers may come in another order.
+        self._requests, self._answered = count(1), 0
+        self._lock = threading.Lock()
         self.is_away = False
         # When the last answer was asked for, if nothing of this run was then waiting to be sent.
         self.complete_at = 0.0
@@ -45,19 +49,21 @@ class Standing:
         threading.Thread(target=ask, name="trainkeep-standing", daemon=True).start()
 
     def follow(self, attempt: str | None) -> None:
-        if attempt != self._attempt:
-            self._attempt, self._answer = attempt, self._answer | _OF_NO_ATTEMPT
+        with self._lock:
+            if attempt != self._attempt:
+                self._attempt, self._answer = attempt, self._answer | _OF_NO_ATTEMPT
 
     def refresh(self) -> None:
         attempt, run = self._attempt, self._context.run
         try:
-            asked_at = time.time()
+            number, asked_at = next(self._requests), time.time()
             self._context.spool.deliver(self._client)
             answer = self._client.get(
                 route("runs", run, "standing"), attempt=attempt, node=self._node
             )
-            if attempt == self._attempt:
-                self._answer, self.complete_at = answer, asked_at
+            with self._lock:
+                if attempt == self._attempt and number > self._answered:
+                    self._answer, self._answered, self.complete_at = answer, number, asked_at
             if self.remembers_saves and answer["saved_step"] != self._remembered_step:
                 self._remember_resume_point(answer["saved_step"])
             self.is_away = False
