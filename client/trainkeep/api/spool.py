@@ -20,6 +20,7 @@ logger = logging.getLogger("trainkeep")
 _PATIENCE_SECONDS = 30.0
 # A report that can wait is tried this often, and for this long, while those behind it go ahead.
 _RETRY_SECONDS, _WAITING_SECONDS = 30.0, 24 * 3600.0
+_ONLY_FOR_THE_RECORD = ("/telemetry/", "/decisions/", "/witness/")
 
 
 class Spool:
@@ -79,7 +80,7 @@ class Spool:
         A report on which no resume point depends holds up nothing: it stays for a later call.
         """
         with self._delivering:
-            passed_over: dict[Path, str | None] = {}
+            passed_over: dict[Path, str] = {}
             while True:
                 with self._writing:
                     files = [file for file in self.waiting() if file not in passed_over]
@@ -94,10 +95,8 @@ class Spool:
                         if self._unwritten and self._unwritten[0] is in_memory:
                             self._unwritten.popleft()
 
-    def _deliver_file(
-        self, client: Client, file: Path, passed_over: dict[Path, str | None]
-    ) -> None:
-        """`passed_over` holds the reports that stay, each with the id that it creates."""
+    def _deliver_file(self, client: Client, file: Path, passed_over: dict[Path, str]) -> None:
+        """`passed_over` holds the reports that stay, each with the id or the path that it makes."""
         try:
             request = read_record(file)
         except UnreadableRecord as error:
@@ -110,7 +109,7 @@ class Spool:
         if not _can_wait(request):
             self._send(client, request, file.name)
         elif _refers_to(request, passed_over.values()) or not self._try(client, request, file):
-            passed_over[file] = request["body"].get("id")
+            passed_over[file] = request["body"].get("id") or request["path"]
             return
         file.unlink(missing_ok=True)
 
@@ -120,7 +119,10 @@ class Spool:
             return False
         try:
             self._send(client, request, file.name)
-        except ServerUnavailable as failure:
+        except (ServerUnavailable, RequestRefused) as failure:
+            # A refusal without a code is a proxy's, which may limit a body's size or its words.
+            if isinstance(failure, RequestRefused) and failure.code:
+                raise
             client.get("checkpoints/", limit=1)  # Raises if the server fails on everything.
             if "tried_at" not in request:
                 logger.warning("%s This report waits, and later ones go ahead.", failure)
@@ -184,14 +186,14 @@ def _is_vital(request: dict[str, Any]) -> bool:
 
 def _can_wait(request: dict[str, Any]) -> bool:
     path = request["path"]
-    is_report = path.startswith("incidents/") or path.endswith(("/telemetry/", "/decisions/"))
+    is_report = path.startswith("incidents/") or path.endswith(_ONLY_FOR_THE_RECORD)
     return is_report and not _is_vital(request)
 
 
-def _refers_to(request: dict[str, Any], ids: Iterable[str | None]) -> bool:
-    """Such as a comment, which the server would refuse before it has the incident."""
-    named = {*request["path"].split("/"), request["body"].get("incident")}
-    return not named.isdisjoint(filter(None, ids))
+def _refers_to(request: dict[str, Any], earlier: Iterable[str]) -> bool:
+    """Such as a comment, which needs its incident, or a witness that replaces a shorter one."""
+    path = request["path"]
+    return not {path, *path.split("/"), request["body"].get("incident")}.isdisjoint(earlier)
 
 
 def _name(sequence: int) -> str:

@@ -17,7 +17,7 @@ from trainkeep.api.client import timestamp
 from trainkeep.api.disk import read_record, write_record
 from trainkeep.api.errors import GuardTripped
 from trainkeep.api.run_context import RunContext
-from trainkeep.causes import MACHINE_CAUSES, SYMPTOMS
+from trainkeep.causes import MACHINE_CAUSES, SYMPTOMS, TAINTING_CAUSES
 from trainkeep.diagnose import diagnose, mask_secrets
 from trainkeep.distributed import launch
 from trainkeep.errors import TrainkeepError
@@ -106,7 +106,9 @@ class LastWords:
             return None
         else:
             log = crash.log if crash.log.strip() else None
-            self._file(crash.title, nodes=nodes or None, log=log, **crash.fields)
+            # The server finds the same cause in the log, so the next start must wait for this.
+            taints = crash.cause in TAINTING_CAUSES
+            self._file(crash.title, nodes=nodes or None, log=log, is_vital=taints, **crash.fields)
         return "failed"
 
     def note_guard(self, trip: GuardTripped) -> None:

@@ -1,11 +1,14 @@
 """A report that the server cannot take keeps no job from starting, unless it could taint."""
 
+import json
 import uuid
 
 import pytest
 
-from trainkeep.api.client import Client, ServerUnavailable
+from trainkeep.api.client import Client, RequestRefused, ServerUnavailable
+from trainkeep.api.run_context import RunContext
 from trainkeep.api.spool import Spool
+from trainkeep.training.last_words import Crash, LastWords
 
 
 class Picky(Client):
@@ -53,3 +56,46 @@ def test_a_crash_report_that_taints_holds_everything_up(tmp_path, monkeypatch, s
         with pytest.raises(ServerUnavailable):
             spool.deliver(server)
     assert (server.taken, len(spool.waiting())) == ([], 3)
+
+
+def test_so_does_one_whose_log_will_taint(tmp_path):
+    context = RunContext("llm", server := Picky(503), tmp_path)
+    crash = Crash("Crash", "RuntimeError: Found NaN in local forward loss calculation")
+    LastWords(context, ["n1"], "wrapper", 0).tell(crash)
+
+    with pytest.raises(ServerUnavailable):
+        context.spool.deliver(server)
+
+
+class Proxy(Client):
+    """It refuses a body that is longer than its limit, and notes the others."""
+
+    def __init__(self, limit):
+        super().__init__("http://127.0.0.1:1", "token")
+        self.limit, self.taken = limit, []
+
+    def _exchange(self, method, path, body):
+        if len(json.dumps(body)) > self.limit:
+            return 413, b"<html>Request Entity Too Large</html>"
+        self.taken += [body] if method != "GET" else []
+        return 200, b"{}"
+
+
+def test_reports_that_a_proxy_refuses_wait_in_their_order(tmp_path, monkeypatch):
+    spool, proxy = Spool(tmp_path), Proxy(0)
+    crash, first, second = {"id": "a", "log": "x" * 100}, {"start": "x" * 100}, {"steps": []}
+    spool.put("POST", "incidents/", crash)
+    for witness in (first, second):
+        spool.put("PUT", "checkpoints/b/witness/", witness)
+    spool.put("POST", "checkpoints/", {})
+    with pytest.raises(RequestRefused):
+        spool.deliver(proxy)
+
+    proxy.limit = 100
+    spool.deliver(proxy)
+    assert proxy.taken == [{}]
+
+    proxy.limit = 1000
+    monkeypatch.setattr("trainkeep.api.spool._RETRY_SECONDS", 0)
+    spool.deliver(proxy)
+    assert proxy.taken == [{}, crash, first, second]
