@@ -65,6 +65,8 @@ class LogGuards:
         self._undrawn: deque[list[Any]] = deque(maxlen=_MOST_ROWS)
         self._history: deque[tuple[int, float]] = deque(maxlen=_LOSSES_KEPT)
         self._is_history_new = False
+        # A loss that is not finite. If it stays so, the stop is its one incident.
+        self._undecided: Violation | None = None
 
     def see(self, at: float, line: str, figures: Figures) -> None:
         with self._lock:
@@ -79,6 +81,11 @@ class LogGuards:
                 self._on_trip(trip)
             except (TrainkeepError, OSError) as error:
                 logger.warning("Step %d was not guarded: %s", numbers.step, error)
+
+    def finish(self) -> None:
+        """The command has ended."""
+        with self._lock:
+            self._report_undecided()
 
     def take_curve(self) -> list[list[Any]]:
         """The rows since the last call."""
@@ -110,11 +117,25 @@ class LogGuards:
             self._rebase()
         if numbers.loss is not None:
             self._history.append((step, numbers.loss))
+            self._report_undecided()
         for found in self._judge.judge(numbers):
-            if isinstance(found, Violation):
-                self._responder.respond(found, end_of(found.step), end_of(found.suspect_from_step))
-            elif not rises.follow(found, step, end_of) or found.kind == "settled":
-                self._rebase()
+            if not isinstance(found, Violation):
+                if not rises.follow(found, step, end_of) or found.kind == "settled":
+                    self._rebase()
+            elif numbers.loss is None and not (found.stops or self._is_armed):
+                self._undecided = found
+            else:
+                self._undecided = None
+                self._respond(found)
+
+    def _report_undecided(self) -> None:
+        found, self._undecided = self._undecided, None
+        if found:
+            self._respond(found)
+
+    def _respond(self, found: Violation) -> None:
+        end_of = self._losses.end_of
+        self._responder.respond(found, end_of(found.step), end_of(found.suspect_from_step))
 
     def _begin(self, step: int) -> Rises:
         """Judge as if the job had never stopped: by the losses that led to its checkpoint."""

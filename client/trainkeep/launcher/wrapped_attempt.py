@@ -43,11 +43,12 @@ class WrappedAttempt:
         first_step = int(plan.environment["TRAINKEEP_RESUME_STEP"] or 0)
         mode = plan.environment[log_guards.VARIABLE]
         losses = LoggedLosses(self._report.claim_guarding)
+        self._guards = log_guards.LogGuards(context, mode, first_step, losses, self._on_trip)
         self._heartbeats = OutputHeartbeats(
             context.reporter,
             first_step,
             is_wanted=lambda: not self._notes.read().get("attempt"),
-            guards=log_guards.LogGuards(context, mode, first_step, losses, self._on_trip),
+            guards=self._guards,
         )
 
     def run(self, args: argparse.Namespace, command: list[str]) -> int:
@@ -98,6 +99,7 @@ class WrappedAttempt:
             ending = run_command(command, environment, signals, on_output)
         signals.settle()
         self._heartbeats.beat()
+        self._guards.finish()
         stopped_for = orders.stopped_for if orders else None
         if self._has_tripped:
             leftovers.kill_all(self._command_name)

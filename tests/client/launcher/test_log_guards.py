@@ -11,9 +11,14 @@ import pytest
 from tests.client.launcher.megatron_on_cpu import line
 from tests.client.loop import train
 from tests.support.waiting import wait_until
+from trainkeep.api.client import Client
+from trainkeep.api.clock import now
+from trainkeep.api.disk import read_record
+from trainkeep.api.run_context import RunContext
 from trainkeep.diagnose.progress import read_figures
 from trainkeep.guards.judging import Guards, Judge
 from trainkeep.launcher import logged_losses
+from trainkeep.launcher.log_guards import LogGuards
 from trainkeep.launcher.wrapper import _whole_lines
 
 HEALTHY = [line(step, 3 - step / 10_000) for step in range(100, 4001, 100)]
@@ -60,8 +65,7 @@ def test_nan_stops_all_that_the_command_started_and_a_repeat_halts_the_run(run, 
 
     child = int((tmp_path / "child").read_text())
     wait_until(lambda: not psutil.pid_exists(child) or psutil.Process(child).status() == "zombie")
-    reported, incident = sorted(run.incidents(), key=lambda each: each["detected_at"])
-    assert not reported["suspect_since"]
+    [incident] = run.incidents()
     assert (incident["cause"], incident["step"]) == ("numerics", 4100) and incident["suspect_since"]
     assert [each["reason"] for each in run.attempts()] == ["failed"]
     assert wrap(HEALTHY + NAN).wait(120) == 1
@@ -69,6 +73,20 @@ def test_nan_stops_all_that_the_command_started_and_a_repeat_halts_the_run(run, 
     assert "is halted" in refused.communicate()[1] and refused.returncode == 1
     assert wrap(HEALTHY + NAN, "--log-guards=off").wait(120) == 0
     assert [each["reason"] for each in run.attempts()] == ["failed", "failed", "completed"]
+
+
+@pytest.mark.parametrize("after", [[], [line(4200, 2.5)]], ids=["ends", "heals"])
+def test_a_nan_that_does_not_last_is_only_reported(tmp_path, after):
+    context = RunContext("llm", Client("http://127.0.0.1:1", "token"), tmp_path)
+    guards = LogGuards(context, "on", 0, logged_losses.LoggedLosses(lambda: True), pytest.fail)
+    for text in [*HEALTHY, NAN[0], *after]:
+        guards.see(now(), text, read_figures(text))
+    assert len(context.spool.waiting()) == len(after)
+
+    guards.finish()
+
+    [incident] = (read_record(path)["body"] for path in context.spool.waiting())
+    assert (incident["step"], incident["taints_nothing"]) == (4100, True)
 
 
 @pytest.mark.parametrize(("mode", "status"), [("on", 0), ("armed", 1)])
@@ -122,7 +140,7 @@ def test_the_last_nodes_lines_stop_the_first_node_too(run, wrap):
     ]
 
     assert [each.wait(120) for each in wrappers] == [1, 1]
-    assert [each["cause"] for each in run.incidents()] == ["numerics"] * 2  # The first, the stop.
+    assert [each["cause"] for each in run.incidents()] == ["numerics"]
 
 
 def test_a_supervisor_rolls_back_once_though_two_nodes_print(run, wrap):
@@ -133,7 +151,7 @@ def test_a_supervisor_rolls_back_once_though_two_nodes_print(run, wrap):
     assert wrap(HEALTHY + NAN, *flags, script=script, command="supervise").wait(240) == 0
 
     assert [each["reason"] for each in run.attempts()] == ["failed", "completed"]
-    assert [each["cause"] for each in run.incidents()] == ["numerics"] * 2  # The first, the stop.
+    assert [each["cause"] for each in run.incidents()] == ["numerics"]
     events = run.server.get(f"runs/{run.name}/events/").json()["results"]
     assert any("Rolling back" in each["text"] for each in events)
 
