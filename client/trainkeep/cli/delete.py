@@ -3,7 +3,7 @@
 import argparse
 
 from trainkeep.api.client import Client, route
-from trainkeep.cli.tables import size
+from trainkeep.cli.reading import size_text
 from trainkeep.errors import TrainkeepError
 
 
@@ -22,11 +22,11 @@ def run(args: argparse.Namespace) -> int:
     print(f"Incidents, which stay without their run: {plan['incidents']:,}.")
     if args.files:
         print(
-            f"Files: {size(plan['bytes'])}. Copies removed: {plan['removable_copies']:,}. "
+            f"Files: {size_text(plan['bytes'])}. Copies removed: {plan['removable_copies']:,}. "
             f"Left, being on nodes, never read or changed: {plan['other_copies']:,}."
         )
     else:
-        print(f"Files, which stay: {size(plan['bytes'])}.")
+        print(f"Files, which stay: {size_text(plan['bytes'])}.")
     if plan["refusals"]:
         raise TrainkeepError(" ".join(plan["refusals"]))
     if not args.yes:

@@ -7,6 +7,7 @@ import textwrap
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
+from trainkeep.cli.tables import printable
 from trainkeep.diagnose import Diagnosis, diagnose_logs, load_signatures
 from trainkeep.diagnose.files import files_within, may_be_a_log, open_logs
 from trainkeep.diagnose.reading import Source
@@ -74,7 +75,7 @@ def _logs(names: Iterable[str]) -> Iterator[tuple[str | None, Source]]:
 
 
 def _describe(diagnosis: Diagnosis) -> Iterator[str]:
-    yield _printable(f"{diagnosis.cause}: {diagnosis.title}")
+    yield printable(f"{diagnosis.cause}: {diagnosis.title}")
     detected = f"{diagnosis.detected_at:%Y-%m-%d %H:%M:%S %Z}" if diagnosis.detected_at else None
     if diagnosis.timeout_only:
         detected = ", ".join(filter(None, (detected, "only by a collective's timeout")))
@@ -89,7 +90,7 @@ def _describe(diagnosis: Diagnosis) -> Iterator[str]:
     }
     for name, value in facts.items():
         if value is not None:
-            yield _printable(f"  {name:<10}{value}")
+            yield printable(f"  {name:<10}{value}")
     for xid in diagnosis.xids:
         lines = "1 line" if xid.count == 1 else f"{xid.count:,} lines"
         yield f"  {xid.kind:<10}{xid.code} on {xid.device} ({lines})"
@@ -98,27 +99,22 @@ def _describe(diagnosis: Diagnosis) -> Iterator[str]:
     several = len({line.file for line in diagnosis.evidence}) > 1
     for line in diagnosis.evidence:
         place = f"{line.file}:{line.line}" if several else f"line {line.line}"
-        yield _printable(f"  {place}: {line.text}")
+        yield printable(f"  {place}: {line.text}")
     yield "\nWhat to do"
     yield textwrap.fill(diagnosis.advice, 100, initial_indent="  ", subsequent_indent="  ")
 
 
 def _describe_dumps(dumps: Dumps) -> Iterator[str]:
     yield f"\nFlight recorder (dumps read: {dumps.read:,})"
-    summary = _printable(dumps.report.summary)
+    summary = printable(dumps.report.summary)
     yield textwrap.fill(summary, 100, initial_indent="  ", subsequent_indent="  ")
     groups = dumps.report.groups
     shown = groups if len(groups) <= _GROUPS_SHOWN else [*groups[: _GROUPS_SHOWN - 1], groups[-1]]
     for group in (one.to_dict() for one in shown):
         place = f", called at {group['at']}" if group["at"] else ""
         noun = "rank" if group["count"] == 1 else "ranks"
-        yield _printable(f"  {noun} {group['ranks']}: {group['state']}{place}")
+        yield printable(f"  {noun} {group['ranks']}: {group['state']}{place}")
     if len(groups) > len(shown):
         yield f"  groups left out: {len(groups) - len(shown):,}"
     if dumps.unreadable:
-        yield _printable(f"  unreadable: {len(dumps.unreadable):,}, such as {dumps.unreadable[0]}")
-
-
-def _printable(text: str) -> str:
-    # A log's control characters must not drive the terminal.
-    return "".join(character if character.isprintable() else " " for character in text)
+        yield printable(f"  unreadable: {len(dumps.unreadable):,}, such as {dumps.unreadable[0]}")

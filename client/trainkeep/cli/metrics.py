@@ -5,7 +5,8 @@ import json
 import math
 
 from trainkeep.api.client import Client, route
-from trainkeep.cli.tables import checkpoint_id, print_table
+from trainkeep.cli.resolve import checkpoint_id
+from trainkeep.cli.tables import print_table
 
 
 def configure(parser: argparse.ArgumentParser) -> None:

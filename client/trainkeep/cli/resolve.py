@@ -9,7 +9,8 @@ import json
 import sys
 from collections.abc import Callable
 
-from trainkeep.api.aliases import AliasUnsafe, NoSuchAlias, Resolved, resolve
+from trainkeep.api.aliases import AliasUnsafe, NoSuchAlias, Resolved, is_reference, resolve
+from trainkeep.api.client import Client
 
 ERROR_STATUS = 2
 
@@ -36,3 +37,8 @@ def report(command: str, find: Callable[[], Resolved], *, as_json: bool, **shown
     facts["bases"] = [base.uri for base in found.bases]
     print(json.dumps(facts | shown) if as_json else shown.get("directory", found.uri))
     return 0
+
+
+def checkpoint_id(client: Client, text: str) -> str:
+    """The id that was given, or that of the checkpoint which `RUN@ALIAS` gives."""
+    return resolve(text, client).id if is_reference(text) else text

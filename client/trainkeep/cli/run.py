@@ -63,7 +63,8 @@ def _guard_mode(text: str) -> str:
 
 
 def check_command(args: argparse.Namespace) -> int:
-    """Leaves the command alone in `args.command`. Returns a shell's status if it cannot be run."""
+    """Fills in `args.command` and `args.fleet`. Returns a shell's status if it cannot be run."""
+    args.fleet = args.fleet or os.environ.get("TRAINKEEP_FLEET") or None
     args.command = command = args.command[1:] if args.command[:1] == ["--"] else args.command
     if not command:
         raise TrainkeepError("Name a command after the options: -- COMMAND")

@@ -4,7 +4,8 @@ import argparse
 import json
 
 from trainkeep.api.client import Client, route
-from trainkeep.cli.tables import print_table, size
+from trainkeep.cli.reading import size_text
+from trainkeep.cli.tables import print_table
 
 _TIERS = ("memory", "local", "remote")
 
@@ -26,9 +27,9 @@ def run(args: argparse.Namespace) -> int:
     table = [
         [
             row["run"],
-            *(size(row["bytes_by_tier"][tier]) for tier in _TIERS),
-            size(row["bytes"]),
-            size(row["freeable_bytes"]),
+            *(size_text(row["bytes_by_tier"][tier]) for tier in _TIERS),
+            size_text(row["bytes"]),
+            size_text(row["freeable_bytes"]),
         ]
         for row in rows
     ]

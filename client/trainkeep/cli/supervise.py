@@ -61,7 +61,6 @@ def run(args: argparse.Namespace) -> int:
         return status
     if min(args.spares, args.max_restarts) < 0 or args.hang_timeout == 0:
         raise TrainkeepError("--spares and --max-restarts cannot be negative, nor a timeout 0.")
-    args.fleet = args.fleet or os.environ.get("TRAINKEEP_FLEET") or None
     name = find_run_name(args.run, how_to_give="pass --run")
     return Supervisor(open_context(name.name, args), name, args, _launcher(args)).run()
 

@@ -6,11 +6,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from trainkeep import hostlist
-from trainkeep.hangs.progress import Movement, movement
 from trainkeep.hangs.ranks import Rank, Stall, find_stalls, own_frame
 from trainkeep.hangs.report import HangReport, describe_frame, group_by_stack, rank_ranges, shorten
-
-__all__ = ["HangReport", "Movement", "judge", "movement", "name_culprits"]
 
 _NOBODY = "The evidence points at nobody"
 _LARGEST_JOB = 1 << 20

@@ -2,7 +2,6 @@
 
 import argparse
 import logging
-import os
 import uuid
 from dataclasses import asdict, dataclass
 from typing import Any
@@ -99,10 +98,9 @@ def open_attempt(
     started_at, nodes = now(), list(dict.fromkeys(each["node"] for each in wrappers))
     log_guards.refuse_if_halted(context, args.log_guards)
     resolver = make_resolver(context, nodes, args)
-    fleet = args.fleet or os.environ.get("TRAINKEEP_FLEET") or None
     directory = normalize_uri(args.checkpoint_dir) if args.checkpoint_dir else None
     check = StartCheck(
-        context, name, nodes, fleet=fleet, directory=directory, saves_there=args.watch
+        context, name, nodes, fleet=args.fleet, directory=directory, saves_there=args.watch
     )
     check.run()
     is_caught_up = not args.watch or watcher.catch_up(args.checkpoint_dir, context.run, args.keep)
@@ -127,7 +125,7 @@ def open_attempt(
         "nodes": nodes,
         **describe_beginning(started_at, len(nodes), _gpus_of(wrappers)),
         "resumed_from": point.id if point else None,
-        "fleet": fleet,
+        "fleet": args.fleet,
         "environment": launch.describe_launch() | ({restarts.FIELD: marks} if marks else {}),
         "clock": context.reporter.clock_note(),
     }

@@ -5,7 +5,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from trainkeep.api.clock import now
-from trainkeep.hangs import verdict
+from trainkeep.hangs.progress import movement
+from trainkeep.hangs.report import HangReport
+from trainkeep.hangs.verdict import name_culprits
 from trainkeep.supervisor.wrappers import Wrappers
 from trainkeep.training.supervision import Note
 
@@ -18,7 +20,7 @@ class Silence:
     since: float
     phase: str
     step: int | None
-    report: verdict.HangReport
+    report: HangReport
     # Without the flight recorder or the user's own timeout, silence proves nothing.
     is_hang: bool
 
@@ -44,12 +46,12 @@ class HangWatch:
         time.sleep(min(deadline / 8, _LONGEST_GAP_SECONDS))
         second, silent_nodes = self._wrappers.sample()
         self._read_progress()
-        moved = verdict.movement(first, second)
+        moved = movement(first, second)
         self._quiet_since = now()
         if self._moved_at != moved_at or moved.collectives or moved.io:
             return None
         is_hang = self._timeout is not None or moved.collectives is not None
-        report = verdict.name_culprits(second, silent_nodes)
+        report = name_culprits(second, silent_nodes)
         # All ranks compute and none waits for another, as in an evaluation that nobody announced.
         if moved.cpu and not report.is_stalled and now() - moved_at < deadlines["evaluating"]:
             return None

@@ -12,10 +12,11 @@ from tests.support.waiting import wait_until
 from trainkeep.cli import main
 from trainkeep.hangs import probe, processes
 from trainkeep.hangs.dumps import read_whole
+from trainkeep.hangs.progress import movement
 from trainkeep.hangs.recorder import summarise
 from trainkeep.hangs.sampling import take_sample
 from trainkeep.hangs.skimming import shown_entry, skim
-from trainkeep.hangs.verdict import movement, name_culprits
+from trainkeep.hangs.verdict import name_culprits
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("private_network")]
 

@@ -8,8 +8,8 @@ import pytest
 
 from tests.support.waiting import wait_until
 from trainkeep.hangs import probe, processes
+from trainkeep.hangs.progress import movement
 from trainkeep.hangs.sampling import take_sample
-from trainkeep.hangs.verdict import movement
 
 OBEY = "import sys\nprint(flush=True)\nfor line in sys.stdin: exec(line); print(flush=True)"
 
