@@ -83,10 +83,10 @@ class Exercise:
         controls = self._job.controls
         self._wait_for("a checkpoint", self._verified_in_attempt)
         # Far enough ahead that every rank reads it before getting there.
-        controls.write("last-step", last_step := int(controls.read("step")) + 20)
+        controls.write("last-step", int(controls.read("step")) + 20)
         digest = self._final_digest()
         self._job = Job(Controls(self._scratch / "controls"), self._scratch / "uninterrupted")
-        self._job.controls.write("last-step", last_step)
+        self._job.controls.write("last-step", controls.read("step"))
         self._job.run_undisturbed()
         return self._final_digest() == digest
 

@@ -18,6 +18,7 @@ from torchdata.stateful_dataloader.sampler import StatefulDistributedSampler
 
 import trainkeep
 from trainkeep.distributed.launch import node_name
+from trainkeep.drill.mode import end_process
 from trainkeep.examples.tiny_model import Progressions, TinyTransformer, weights_digest
 from trainkeep_site.demo.game_day.controls import Controls
 
@@ -109,3 +110,5 @@ def _drop_all(connection: socket.socket) -> None:
 
 if __name__ == "__main__":
     train(Controls(Path(sys.argv[1])), sys.argv[2])
+    # If one of gloo's threads is still freeing a tensor when Python exits, torch aborts the process.
+    end_process(0)
