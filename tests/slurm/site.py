@@ -26,6 +26,7 @@ class Site:
             **base,
             "TRAINKEEP_TOKEN": server.create_token("trainer"),
             "TRAINKEEP_RESUME_WAIT": "4m",
+            "TRAINKEEP_CLOSING_WAIT": "4m",
             "GLOO_SOCKET_IFNAME": "lo",
         }
 
@@ -72,6 +73,11 @@ class Site:
         except TimeoutError as error:
             ends = "".join(f"\n{name}: {self.output(name)[-3000:]}" for name in names)
             raise TimeoutError(f"{error}{ends}") from None
+
+    def await_attempt(self, run):
+        """A job does not wait for its reports. Returns its first attempt, once that is on record."""
+        self.wait(lambda: self.server.get(f"runs/{run}/attempts/").json().get("results"), run)
+        return self.attempts(run)[0]
 
     def await_end(self, job):
         self.wait(lambda: not self.slurm.is_queued(job))

@@ -39,29 +39,31 @@ class Day:
 
 
 def submit_all(site, day):
+    def submit(style, kind, *options, script=None, node_count=1, used=1):
+        name, gpus = f"{style}-{kind}", f"--gres=gpu:{GPUS_PER_NODE}"
+        day.nodes[name] = nodes = site.slurm.take(node_count)
+        time.sleep(1 - time.time() % 1)  # Slurm keeps whole seconds.
+        day.submitted_at[name] = time.time()
+        script = script or srun(style, *FOR_EVER)
+        day.jobs[name] = site.submit(name, script, nodes, gpus, *options, count=used)
+
+    def srun(style, *options):
+        return f"srun -K {site.trainer(style, *options)}"
+
     for style in STYLES:
-
-        def srun(*options, style=style):
-            return f"srun -K {site.trainer(style, *options)}"
-
-        crashing = srun("--crash-at", 25, *FOR_EVER)
-        for kind, script, node_count, used, *options in [
-            ("limit", srun(*FOR_EVER), 1, 1, "--time=1"),
-            ("warned", srun(*FOR_EVER), 1, 1, "--time=2", "--signal=USR1@30"),
-            ("outage", srun(*FOR_EVER), 1, 1),
-            ("done", srun(), 1, 1),
-            ("crash", f"{crashing} || {crashing}", 2, 2),
-            ("node", srun(*FOR_EVER), 3, 2),
-            ("preempt", srun(*FOR_EVER), 1, 1),
-            ("cancel", srun(*FOR_EVER), 1, 1),
-            ("array", srun(), 2, 1, "--array=1-2"),
-        ]:
-            name = f"{style}-{kind}"
-            day.nodes[name] = nodes = site.slurm.take(node_count)
-            time.sleep(1 - time.time() % 1)  # Slurm keeps whole seconds.
-            day.submitted_at[name] = time.time()
-            gpus = f"--gres=gpu:{GPUS_PER_NODE}"
-            day.jobs[name] = site.submit(name, script, nodes, gpus, *options, count=used)
+        submit(style, "limit", "--time=1")
+        submit(style, "warned", "--time=2", "--signal=USR1@30")
+    # These have a minute in which to start, so the others must not take the cores from them.
+    site.wait(lambda: all(site.has_reached(name, 1) for name in day.jobs), *day.jobs)
+    for style in STYLES:
+        crashing = srun(style, "--crash-at", 25, *FOR_EVER)
+        submit(style, "outage")
+        submit(style, "done", script=srun(style))
+        submit(style, "crash", script=f"{crashing} || {crashing}", node_count=2, used=2)
+        submit(style, "node", node_count=3, used=2)
+        submit(style, "preempt")
+        submit(style, "cancel")
+        submit(style, "array", "--array=1-2", script=srun(style), node_count=2)
 
 
 def strike(site, day):
@@ -72,7 +74,7 @@ def strike(site, day):
         name = site.wait(lambda: next((n for n in due if site.has_reached(n, 25)), None), *due)
         due.remove(name)
         if name.endswith("node"):
-            nodes = site.attempts(name)[0]["nodes"]
+            nodes = site.await_attempt(name)["nodes"]
             # One job loses the node of its first task, and the other that of its last.
             node = sorted(nodes, key=slurm.nodes.index)[0 if "library" in name else -1]
             slurm.set_node(node, "down", "Power supply failed")

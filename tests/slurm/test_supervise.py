@@ -197,7 +197,9 @@ def test_a_bug_is_restarted_only_after_progress_and_then_holds_its_nodes(site):
 
 
 def test_a_preempted_job_saves_and_comes_back(site):
-    trainer = f"{sys.executable} {TRAINER} library --first-steps 100000 --steps 2"
+    trainer = (
+        f"{sys.executable} {TRAINER} library --first-steps 100000 --steps 2 --save-every 100000"
+    )
     job = Job(site, "preempt", "", command=trainer)
     job.wait(lambda: site.has_reached("preempt", 3))
     step = site.journal("preempt")[0][-1]["step"]
@@ -207,8 +209,7 @@ def test_a_preempted_job_saves_and_comes_back(site):
 
     resumed_at = site.journal("preempt")[1][0]["step"]
     assert site.reasons("preempt") == ["preempted", "completed"]
-    # The trainer itself saves only every 20 steps.
-    assert resumed_at > step and resumed_at % 20
+    assert resumed_at > step
     assert site.incidents(run="preempt") == []
 
 

@@ -2,6 +2,7 @@
 
 import os
 import re
+import shlex
 import shutil
 import signal
 import subprocess
@@ -31,6 +32,18 @@ def from_the_docs(words):
 def await_start(site, name, nodes):
     home = site.server.storage_root / name
     site.wait(lambda: all((home / f"up.{node}").exists() for node in nodes), name)
+    site.await_attempt(name)
+
+
+def kill_after_printing(site, name, text, nodes, *options):
+    """Returns the job, whose wrapper was killed once it had reported its start."""
+    die = f"echo {shlex.quote(text)}; until test -e die; do sleep 0.1; done; kill -9 $PPID"
+    job = site.submit(name, f"srun {WRAP} sh -c {shlex.quote(die)}; echo done", nodes, *options)
+    site.wait(lambda: text in site.output(name), name)
+    site.await_attempt(name)
+    (site.server.storage_root / name / "die").touch()
+    site.await_end(job)
+    return job
 
 
 def state_of(site, node):
@@ -86,6 +99,7 @@ def test_the_second_sigterm_of_a_preemption_does_not_end_the_question_to_slurm(s
     nodes, trainer = site.slurm.take(1), site.trainer("library", "--first-steps", 100_000)
     job = site.submit("busy", f"srun env PATH={tmp_path}:$PATH {trainer}", nodes)
     site.wait(lambda: site.has_reached("busy", 1), "busy")
+    site.await_attempt("busy")
 
     site.submit("urgent", "sleep 600", nodes, "--partition=urgent")
 
@@ -96,9 +110,9 @@ def test_the_second_sigterm_of_a_preemption_does_not_end_the_question_to_slurm(s
 
 def test_a_killed_job_gets_its_end_and_its_cause_from_its_output(site):
     [node] = site.slurm.take(1)
-    die = f"sh -c 'echo \"{ECC}\"; echo token=hunter2hunter2; sleep 1; kill -9 $PPID'"
-    job = site.submit("killed", f"srun {WRAP} {die}; echo done", [node], "--output=%x-%j.out")
-    site.await_end(job)
+    kill_after_printing(
+        site, "killed", f"{ECC}\ntoken=hunter2hunter2", [node], "--output=%x-%j.out"
+    )
     assert site.reasons("killed") == [""]
 
     site.sync()
@@ -112,10 +126,7 @@ def test_a_killed_job_gets_its_end_and_its_cause_from_its_output(site):
 
 
 def test_an_output_file_of_another_user_is_not_read(site):
-    job = site.submit(
-        "nosy", f"srun {WRAP} sh -c 'echo \"{ECC}\"; sleep 1; kill -9 $PPID'", site.slurm.take(1)
-    )
-    site.await_end(job)
+    job = kill_after_printing(site, "nosy", ECC, site.slurm.take(1))
     shutil.chown(site.server.storage_root / f"nosy/slurm-{job}.out", "nobody")
 
     site.sync()
@@ -130,10 +141,10 @@ def test_a_node_that_stops_answering_is_named_in_the_incident_of_its_job(site):
     await_start(site, "dead", nodes)
     site.slurm.run("scancel", "--signal=KILL", f"{job}.0")
     site.await_end(job)
-    site.slurm.stop(nodes[1], kill=True)
     site.sync()
     assert site.faults(run="dead") == [("unknown", [])]
 
+    site.slurm.stop(nodes[1], kill=True)
     site.wait(lambda: "down" in site.slurm.run("sinfo", "-h", "-o%T", f"--nodes={nodes[1]}"))
     site.wait(lambda: site.sync() and state_of(site, nodes[1]) == "in_repair")
 

@@ -10,7 +10,7 @@ import time
 from pathlib import Path
 
 ECC = "CUDA error: uncorrectable ECC error encountered"
-STEP_SECONDS, SAVE_EVERY = 0.25, 20
+STEP_SECONDS = 0.25
 RANK, SIZE = int(os.environ.get("SLURM_PROCID", 0)), int(os.environ.get("SLURM_NTASKS", 1))
 JOURNAL = Path(f"journal{os.environ.get('SLURM_ARRAY_TASK_ID', '')}")
 SAVES = Path(os.environ["CHECKPOINTS"])
@@ -32,10 +32,12 @@ def train(options, first, take_step, save):
     for step in range(first + 1, first + last + 1):
         time.sleep(STEP_SECONDS)
         if step == options.crash_at and RANK == SIZE - 1 and not first:
+            while not any(SAVES.glob("step-*/*")):  # Or the next start would crash here too.
+                time.sleep(0.1)
             raise RuntimeError(ECC)
         take_step(step)
         note("step", step)
-        if (is_last := bool(warned)) or step % SAVE_EVERY == 0:
+        if (is_last := bool(warned)) or step % options.save_every == 0:
             began = time.time()
             save(step)
             note("saved", step, seconds=time.time() - began)
@@ -66,6 +68,8 @@ def with_the_library(options):
             session.end_step(loss)
 
         train(options, session.step, take_step, lambda step: session.save())
+    if SIZE > 1:  # torch aborts if one of gloo's threads is freeing a tensor when Python exits.
+        os._exit(0)
 
 
 def write_save(step):
@@ -93,6 +97,7 @@ if __name__ == "__main__":
     parser.add_argument("style", choices=["library", "wrapper"])
     parser.add_argument("--steps", type=int, default=20, help="how many to take in this start")
     parser.add_argument("--first-steps", type=int, help="the same for a start from step 0")
+    parser.add_argument("--save-every", type=int, default=20)
     parser.add_argument("--crash-at", type=int)
     given = parser.parse_args()
     (with_the_library if given.style == "library" else without_it)(given)
