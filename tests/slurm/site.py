@@ -75,7 +75,7 @@ class Site:
             raise TimeoutError(f"{error}{ends}") from None
 
     def await_attempt(self, run):
-        """A job does not wait for its reports. Returns its first attempt, once that is on record."""
+        """The first one, once it is on record. A job does not wait for its reports."""
         self.wait(lambda: self.server.get(f"runs/{run}/attempts/").json().get("results"), run)
         return self.attempts(run)[0]
 

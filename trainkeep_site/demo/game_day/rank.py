@@ -110,5 +110,5 @@ def _drop_all(connection: socket.socket) -> None:
 
 if __name__ == "__main__":
     train(Controls(Path(sys.argv[1])), sys.argv[2])
-    # If one of gloo's threads is still freeing a tensor when Python exits, torch aborts the process.
+    # torch aborts a process that shuts down while one of gloo's threads is freeing a tensor.
     end_process(0)
