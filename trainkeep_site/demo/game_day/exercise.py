@@ -62,6 +62,10 @@ class Exercise:
         # Two, so that going back too far is a mistake that can be made.
         self._wait_for("two verified checkpoints", lambda: self._verified_in_attempt() >= 2)
         broken, victim = self._attempt()["id"], self._job.controls.read("last-node")
+        if kind == "inject_sdc":
+            # A save between the record and the flip would be sound, and scored as corrupt.
+            self._job.controls.write("fault", f"pause {victim}")
+            self._wait_for("the job to pause", lambda: self._job.controls.read("paused"))
         self._client.post(self._route("scenarios", kind, "inject"), {"node": victim})
         self._job.controls.write("fault", f"{kind} {victim}")
         # Long past its budget the fault counts as missed, and the exercise goes on.

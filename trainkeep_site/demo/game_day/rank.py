@@ -62,7 +62,9 @@ def train(controls: Controls, checkpoints: str) -> None:
         heartbeat_seconds=1,
     ) as session:
         for batch in session.batches():
-            fault = controls.fault_on(node_name())
+            while (fault := controls.fault_on(node_name())) == "pause":
+                controls.write("paused", session.step)
+                time.sleep(_STEP_SECONDS)
             if fault not in ("", "slow_node"):
                 controls.write("fault", "")
             if is_supervised:
