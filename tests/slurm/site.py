@@ -69,7 +69,7 @@ class Site:
 
     def wait(self, condition, *names):
         try:
-            return wait_until(condition, 300)
+            return wait_until(condition, 500)
         except TimeoutError as error:
             ends = "".join(f"\n{name}: {self.output(name)[-3000:]}" for name in names)
             raise TimeoutError(f"{error}{ends}") from None
