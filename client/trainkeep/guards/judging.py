@@ -159,6 +159,11 @@ class Judge:
                 change = self._watch.add(step, loss)
         yield from filter(None, (violation or self._judge_gradient(numbers), change))
 
+    def goes_on(self, violation: Violation) -> bool:
+        """Whether it is about a loss that has not been finite again since."""
+        since = self._bad_since
+        return violation.guard == "loss_not_finite" and bool(since and since.step == violation.step)
+
     def _new_watch(self, **state: Any) -> LossWatch:
         return LossWatch(self._limits.divergence_rise or RISE, **state)
 

@@ -74,6 +74,8 @@ class Monitor:
         self._combining: tuple[list[int], Pending] | None = None
         self._timed = TimedRanks(ranks.rank, ranks.size)
         self._bad_data: Violation | None = None
+        # A loss that is still not finite. If it stays so, the stop is its one incident.
+        self._undecided: Violation | None = None
         self._reasons: dict[int, str] = {}
         self._waits = Waits(model, self.clock, self._note_pause) if ranks.size > 1 else None
         self._can_take_norms = True
@@ -82,6 +84,7 @@ class Monitor:
 
     def close(self) -> None:
         self._telemetry.on_beat = lambda: None
+        self._answer(None)
         if self._waits:
             self._waits.close()
 
@@ -237,8 +240,18 @@ class Monitor:
             self._bad_data = None
         if flags.bad_weights:
             violations.append(_bad_weights(steps, flags, violations))
-        if violations:
-            self._respond(_first_of(violations, armed=self._responder.armed))
+        self._answer(_first_of(violations, armed=self._responder.armed) if violations else None)
+
+    def _answer(self, found: Violation | None) -> None:
+        earlier, self._undecided = self._undecided, None
+        if earlier and not (found and found.step == earlier.step):
+            self._respond(earlier)
+        if not found:
+            return
+        if self._judge.goes_on(found) and not (found.stops or self._responder.armed):
+            self._undecided = found
+        else:
+            self._respond(found)
 
     def _judge_steps(self, shared: Shared) -> list[Violation]:
         violations: list[Violation] = []

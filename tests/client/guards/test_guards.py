@@ -118,8 +118,17 @@ def test_what_stays_not_finite_stops_a_job_that_is_not_armed(run, spoil, message
         train(run.directory, 40, spoil=spoil)
 
     assert [each["step"] for each in run.checkpoints() if not each["tainted"]] == [5, 10]
-    assert sum(each["details"]["armed"] for each in guard_incidents(run)) == 1
+    assert [each["details"]["armed"] for each in guard_incidents(run)] == [True]
     assert train(run.directory, 15).first_step == 10
+
+
+@pytest.mark.parametrize("steps", [(14, 15, 16), (28, 29, 30)], ids=["heals", "job ends"])
+def test_a_loss_that_is_briefly_not_finite_is_reported_once(run, steps):
+    train(run.directory, 30, spoil=nan_loss_at(*steps))
+
+    assert [each["title"] for each in guard_incidents(run)] == [
+        f"The loss is nan at step {steps[0]}"
+    ]
 
 
 def test_weights_whose_norm_overflows_are_still_finite(tmp_path):
