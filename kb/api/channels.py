@@ -11,7 +11,7 @@ from rest_framework.response import Response
 from kb.models.notification import Channel, Delivery, Severity
 from kb.notifications import EVENTS, channels
 from kb.notifications.transports import TRANSPORTS
-from trainkeep_site.core.api.base import ApiView
+from trainkeep_site.core.api.base import AdminView
 from trainkeep_site.core.api.fields import Body, Id, Name
 
 _PATTERNS = "Names, or patterns such as llama-*. Empty for all."
@@ -90,10 +90,6 @@ class DeliverySerializer(serializers.ModelSerializer):
             "error",
             "tried_at",
         ]
-
-
-class AdminView(ApiView):
-    read_role = write_role = "admin"
 
 
 class Channels(AdminView):

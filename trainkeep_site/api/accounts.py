@@ -10,7 +10,7 @@ from rest_framework.response import Response
 
 from trainkeep_site.accounts import tokens, users
 from trainkeep_site.accounts.models import AuditEntry, Role, Token, User
-from trainkeep_site.core.api.base import ApiView
+from trainkeep_site.core.api.base import AdminView, ApiView
 from trainkeep_site.core.api.fields import Body, Id, Name, Time, Until
 
 
@@ -84,10 +84,6 @@ class Me(ApiView):
     def get(self, request: Request) -> Response:
         """Who the server takes the caller for."""
         return Response(Caller(request.user).data)
-
-
-class AdminView(ApiView):
-    read_role = write_role = "admin"
 
 
 class Tokens(AdminView):

@@ -121,3 +121,7 @@ def _tell_of_masking(response: Any, fields: list[str]) -> None:
 def _validator(serializer: type[serializers.Serializer], partial: bool) -> serializers.Serializer:
     """Made once: building a serializer's fields takes longer than checking a body with them."""
     return serializer(partial=partial)
+
+
+class AdminView(ApiView):
+    read_role = write_role = "admin"
